@@ -1,0 +1,56 @@
+cmake_minimum_required(VERSION 3.26)
+project(blockfp8 LANGUAGES CXX)
+
+option(BLOCKFP8_CUDA "Build the CUTLASS kernels (needs nvcc and nvidia-cutlass, but no GPU)" OFF)
+option(BLOCKFP8_TESTS "Build the libraries that only tests load" OFF)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
+include_directories(csrc)
+
+find_program(CCACHE ccache)
+if(CCACHE)
+  set(CMAKE_CXX_COMPILER_LAUNCHER ${CCACHE})
+  set(CMAKE_CUDA_COMPILER_LAUNCHER ${CCACHE})
+endif()
+
+find_package(Python REQUIRED COMPONENTS Interpreter)
+
+# Sets `variable` to the folder of an installed Python package, without importing it.
+function(find_python_package variable package)
+  execute_process(
+    COMMAND ${Python_EXECUTABLE} -c
+      "import importlib.util as u; print(u.find_spec('${package}').submodule_search_locations[0])"
+    OUTPUT_VARIABLE folder OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+  if(NOT folder)
+    message(FATAL_ERROR "The build needs the package ${package} in ${Python_EXECUTABLE}")
+  endif()
+  set(${variable} ${folder} PARENT_SCOPE)
+endfunction()
+
+find_python_package(TORCH_DIR torch)
+
+# A library of torch ops, installed as blockfp8/_<name>.so. It uses torch's stable ABI alone, so
+# one build loads into torch 2.10 and every later release.
+function(add_torch_library name)
+  add_library(${name} MODULE ${ARGN})
+  set_target_properties(${name} PROPERTIES PREFIX "_")
+  target_compile_definitions(${name} PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)
+  target_include_directories(${name} SYSTEM PRIVATE ${TORCH_DIR}/include)
+  target_link_directories(${name} PRIVATE ${TORCH_DIR}/lib)
+  target_link_libraries(${name} PRIVATE torch_cpu)
+  install(TARGETS ${name} DESTINATION blockfp8 COMPONENT ${name})
+endfunction()
+
+add_subdirectory(csrc/cpu)
+add_subdirectory(csrc/host)
+if(BLOCKFP8_CUDA)
+  include(csrc/cuda/toolchain.cmake)
+  add_subdirectory(csrc/cuda)
+endif()
+if(BLOCKFP8_TESTS)
+  add_subdirectory(tests/native)
+endif()

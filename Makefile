@@ -1,0 +1,58 @@
+MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
+# Further arguments for `vllm serve`.
+ARGS ?=
+
+export PATH := $(CURDIR)/.venv/bin:$(PATH)
+UV := $(or $(shell command -v uv),build/uv/bin/uv)
+PIP := $(UV) pip install --python .venv
+HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 '^GPU')
+NATIVE_SOURCES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+
+# Builds with the given CMake options and puts the libraries beside the Python sources.
+define build
+.venv/bin/cmake -S . -B build/native -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=Release \
+	-DPython_EXECUTABLE=$(CURDIR)/.venv/bin/python -DBLOCKFP8_TESTS=ON $(1)
+.venv/bin/cmake --build build/native
+.venv/bin/cmake --install build/native --prefix plugin
+endef
+
+.PHONY: serve install cuda lint format test test-fast
+
+serve: $(if $(HAS_GPU),cuda,install)
+	.venv/bin/vllm serve $(MODEL) --quantization blockfp8 --host 127.0.0.1 $(ARGS)
+
+install: .venv/installed
+	$(call build)
+
+cuda: .venv/installed
+	$(call build,-DBLOCKFP8_CUDA=ON)
+
+lint: .venv/installed
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+	.venv/bin/clang-format --dry-run --Werror $(NATIVE_SOURCES)
+
+format: .venv/installed
+	.venv/bin/ruff check --fix-only .
+	.venv/bin/ruff format .
+	.venv/bin/clang-format -i $(NATIVE_SOURCES)
+
+test: cuda
+	.venv/bin/pytest
+
+test-fast: install
+	.venv/bin/pytest -m "not slow"
+
+# Bytecode is compiled now, since each of vLLM's three processes would otherwise do it at start-up.
+.venv/installed: pyproject.toml | $(UV)
+	$(UV) venv --allow-existing --python '>=3.11,<3.15' .venv
+	$(PIP) --compile-bytecode --requirements pyproject.toml --group dev
+	$(PIP) --no-deps --group cutlass
+	$(PIP) --no-deps --no-build-isolation --config-setting wheel.cmake=false --editable .
+	touch $@
+
+build/uv/bin/uv:
+	python3 -m venv build/uv
+	build/uv/bin/pip install --quiet uv

@@ -1,0 +1,22 @@
+"""Block-scaled FP8 for vLLM and torch.
+
+Importing this package is free: torch loads with the first name that is used, and vLLM never does.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from blockfp8.ops import FP8Tensor, Linear, available_backends, quantize
+
+__all__ = ["FP8Tensor", "Linear", "available_backends", "quantize"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module("blockfp8.ops"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

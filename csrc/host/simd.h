@@ -1,0 +1,96 @@
+// Float32 vectors in the compiler's own notation, for whichever instruction set is being compiled.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#ifdef __AVX2__
+#include <immintrin.h>
+#else
+#include <torch/headeronly/util/Half.h>
+#endif
+
+namespace blockfp8::host {
+// Internal linkage, or the linker could pick one instruction set's copy for every caller.
+namespace {
+
+#ifdef __AVX2__
+constexpr int kLanes = 8;
+#else
+constexpr int kLanes = 4;
+#endif
+constexpr int kVectorsPer16 = 16 / kLanes;
+
+using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+
+enum class BFloat16Bits : uint16_t {};
+enum class Float16Bits : uint16_t {};
+
+template <typename Vector = Floats>
+inline Vector load(const void* source) {
+  Vector vector;
+  std::memcpy(&vector, source, sizeof(vector));
+  return vector;
+}
+
+inline void store(float* target, Floats vector) { std::memcpy(target, &vector, sizeof(vector)); }
+
+inline Floats splat(float x) { return x - Floats{}; }
+
+// Vector `v` of the 16 cache elements at `source`, as float32.
+inline Floats widen(const float* source, int v) { return load(source + v * kLanes); }
+
+inline Floats widen(const BFloat16Bits* source, int v) {
+  constexpr int kPerHalf = kVectorsPer16 / 2;
+  const Words pairs = load<Words>(source + v % kPerHalf * 2 * kLanes);
+  return reinterpret_cast<Floats>(v < kPerHalf ? pairs << 16 : pairs & 0xffff0000);
+}
+
+inline Floats widen(const Float16Bits* source, int v) {
+#ifdef __AVX2__
+  return _mm256_cvtph_ps(load<__m128i>(source + v * kLanes));
+#else
+  Floats vector;
+  for (int i = 0; i < kLanes; ++i) vector[i] = load<c10::Half>(source + v * kLanes + i);
+  return vector;
+#endif
+}
+
+inline float sum_lanes(Floats x) {
+  float sum = 0;
+  for (int i = 0; i < kLanes; ++i) sum += x[i];
+  return sum;
+}
+
+inline float max_lanes(Floats x) {
+  float max = x[0];
+  for (int i = 1; i < kLanes; ++i) max = x[i] > max ? x[i] : max;
+  return max;
+}
+
+// e^x for x <= 0, to about 2e-7. Below e^-60 it is 0, which keeps later products clear of slow
+// subnormals. NaN stays NaN.
+inline Floats exp_nonpositive(Floats x) {
+  constexpr float kRounder = 0x1.8p23f + 127;  // leaves round(y) + 127 in the low bits of a sum
+  const Floats biased = x * 1.44269504f + kRounder;
+  const Floats n = biased - kRounder;
+  const Floats r = x - n * 0.693359375f + n * 2.12194440e-4f;  // x - n ln 2, in two exact steps
+  Floats series = r * (1.f / 720) + 1.f / 120;
+  series = series * r + 1.f / 24;
+  series = series * r + 1.f / 6;
+  series = series * r + 0.5f;
+  series = series * r + 1.f;
+  series = series * r + 1.f;
+  const Floats power = reinterpret_cast<Floats>(reinterpret_cast<Words>(biased) << 23);
+  return x < -60.f ? Floats{} : series * power;
+}
+
+inline Floats tanh(Floats x) {
+  const Floats decay = exp_nonpositive(x < 0 ? 2 * x : -2 * x);
+  const Floats magnitude = (1 - decay) / (1 + decay);
+  return x < 0 ? -magnitude : magnitude;
+}
+
+}  // namespace
+}  // namespace blockfp8::host

@@ -1,0 +1,83 @@
+"""vLLM's CPU platform, without its compiled extension and without triton-cpu."""
+
+import os
+from typing import TYPE_CHECKING
+
+from vllm.platforms import CpuArchEnum
+from vllm.platforms.cpu import CpuPlatform
+from vllm.v1.attention.backends.registry import AttentionBackendEnum
+
+from blockfp8.host.ops import register_ops
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.v1.attention.selector import AttentionSelectorConfig
+
+HOST_ATTN = AttentionBackendEnum.register(
+    "HOST_ATTN", "blockfp8.host.attention.HostAttentionBackend"
+)
+
+
+class _AnyCpuPlatform(CpuPlatform):
+    """Applies vLLM's CPU settings without its demand for triton-cpu on x86."""
+
+    @classmethod
+    def get_cpu_architecture(cls) -> CpuArchEnum:
+        return CpuArchEnum.OTHER
+
+
+class HostPlatform(CpuPlatform):
+    # With Inductor, the first request for logprobs or min_p would wait for a C++ compiler.
+    simple_compile_backend = "eager"
+
+    def __init__(self) -> None:
+        # vLLM reads an empty list as "a GPU comes later", and would sample with Triton kernels.
+        if os.environ.get("CUDA_VISIBLE_DEVICES", "unset").strip() == "":
+            os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
+
+    @classmethod
+    def import_kernels(cls) -> None:
+        register_ops()
+
+    @classmethod
+    def uses_standalone_cpu_model_runner(cls) -> bool:
+        return True
+
+    @classmethod
+    def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
+        from vllm.config import CompilationMode, VllmConfig
+
+        # Compiling takes minutes on a few cores, so it waits to be asked for.
+        compilation = vllm_config.compilation_config
+        default_level = vllm_config.optimization_level == VllmConfig.optimization_level
+        if compilation.mode is None and default_level:
+            compilation.mode = CompilationMode.NONE
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
+        parallel = vllm_config.parallel_config
+        if parallel.worker_cls == "auto":
+            parallel.worker_cls = "blockfp8.host.worker.HostWorker"
+
+        executor = parallel.distributed_executor_backend
+        _AnyCpuPlatform.check_and_update_config(vllm_config)
+        # Automatic thread binding idles a core per rank and wants a NUMA node for each. Without
+        # binding, a single worker needs no process of its own either.
+        if os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind") == "nobind":
+            parallel.distributed_executor_backend = executor
+
+    @classmethod
+    def get_attn_backend_cls(
+        cls,
+        selected_backend: AttentionBackendEnum | None,
+        attn_selector_config: "AttentionSelectorConfig",
+        num_heads: int | None = None,
+    ) -> str:
+        if selected_backend not in (None, HOST_ATTN):
+            raise ValueError(f"The host platform has only HOST_ATTN, not {selected_backend}")
+        problems = HOST_ATTN.get_class().validate_configuration(
+            device_capability=None, **attn_selector_config._asdict()
+        )
+        if problems:
+            raise ValueError(f"The host platform cannot run this attention: {', '.join(problems)}")
+        return HOST_ATTN.get_path()

@@ -1,0 +1,79 @@
+"""The host platform's worker: how many threads it takes, and how much memory."""
+
+import os
+
+import torch
+from vllm.config import CompilationMode
+from vllm.logger import init_logger
+from vllm.utils.cpu_resource_utils import get_memory_node_info
+from vllm.utils.mem_constants import GiB_bytes
+from vllm.utils.torch_utils import available_cpu_count, set_random_seed
+from vllm.v1.core.kv_cache_planning import get_global_kv_cache_groups
+
+# isort: split
+# This comes first, since it adapts torch to the CPU for the two below.
+from vllm.v1.worker.cpu_worker import CPUWorker
+
+# isort: split
+from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
+from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
+
+from blockfp8._native import load_library
+
+# vLLM prints only the loggers under its own name.
+logger = init_logger(f"vllm.{__name__}")
+
+DEFAULT_KV_CACHE_BYTES = 4 * GiB_bytes
+
+
+class HostWorker(CPUWorker):
+    def init_device(self) -> None:
+        # CPUWorker's version asks for libraries that only vLLM's CPU build uses, and disables
+        # torch.set_num_threads for the whole process.
+        logger.warning_once(
+            "vLLM found no GPU, so blockfp8's host platform runs the model on the CPU. "
+            "If this machine has a GPU, check that `nvidia-smi` lists it."
+        )
+        if problem := load_library("host"):
+            raise RuntimeError(f"blockfp8's host platform cannot start: {problem}")
+        self.device = torch.device("cpu")
+        if "OMP_NUM_THREADS" not in os.environ:
+            cores = min(torch.get_num_threads(), available_cpu_count())
+            torch.set_num_threads(max(1, cores // self.parallel_config.local_world_size))
+        init_worker_distributed_environment(
+            self.vllm_config, self.rank, self.distributed_init_method, self.local_rank, "gloo"
+        )
+        set_random_seed(self.model_config.seed)
+        self.model_runner = StandaloneCPUModelRunner(self.vllm_config, self.device)
+
+    def load_model(self, *, load_dummy_weights: bool = False) -> None:
+        # vLLM drops to one thread after loading, which suits a worker that only feeds a GPU.
+        threads = torch.get_num_threads()
+        super().load_model(load_dummy_weights=load_dummy_weights)
+        torch.set_num_threads(threads)
+        logger.info("The host platform serves on %d threads.", threads)
+
+    def determine_available_memory(self) -> int:
+        cache = self.cache_config
+        if cache.kv_cache_memory_bytes is not None or cache.gpu_memory_utilization is not None:
+            return super().determine_available_memory()
+        if self.compilation_config.mode != CompilationMode.NONE:
+            self.model_runner.warming_up_model()
+
+        ranks = self.parallel_config.local_world_size
+        free = get_memory_node_info().available_memory // ranks
+        moderate = min(DEFAULT_KV_CACHE_BYTES // ranks, free // 4)
+        # If the longest request does not fit, vLLM's error says which length would.
+        size = min(max(moderate, self._longest_request_bytes()), free * 9 // 10)
+        logger.info("KV cache: %.2f GiB; --kv-cache-memory-bytes sets it.", size / GiB_bytes)
+        return size
+
+    def _longest_request_bytes(self) -> int:
+        config = self.vllm_config
+        groups = get_global_kv_cache_groups(config, [self.get_kv_cache_layer_configs()])
+        blocks = sum(group.max_allocated_blocks_per_request(config) for group in groups)
+        block_bytes = max(
+            (sum(spec.page_size_bytes for spec in g.kv_cache_specs.values()) for g in groups),
+            default=0,
+        )
+        return (blocks + 1) * block_bytes  # vLLM keeps one block back as its null block

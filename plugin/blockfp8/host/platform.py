@@ -52,6 +52,8 @@ class HostPlatform(CpuPlatform):
         default_level = vllm_config.optimization_level == VllmConfig.optimization_level
         if compilation.mode is None and default_level:
             compilation.mode = CompilationMode.NONE
+            # The warm-up runs several full batches, for the sake of kernels that compile on use.
+            vllm_config.kernel_config.enable_jit_warmup = False
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:

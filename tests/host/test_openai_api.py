@@ -1,0 +1,152 @@
+"""The API's features, through the official client and one real server."""
+
+import json
+import math
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import pytest
+import torch
+
+from tests.server import serve
+
+pytestmark = pytest.mark.slow
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
+COUNTING = "one, two, three, four,"
+REPEATING = "cat " * 15 + "cat"
+END_OF_TURN = 2
+
+
+@pytest.fixture(scope="module")
+def server():
+    with serve(MODEL) as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def client(server):
+    from openai import OpenAI
+
+    with OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0) as client:
+        yield client
+
+
+@pytest.fixture
+def chat(client):
+    create = client.chat.completions.create
+    return partial(create, model=MODEL, messages=QUESTION, temperature=0, max_tokens=12)
+
+
+@pytest.fixture
+def complete(client):
+    def complete(prompt, **options):
+        options = {"temperature": 0, "max_tokens": 8} | options
+        return client.completions.create(model=MODEL, prompt=prompt, **options).choices[0]
+
+    return complete
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="vLLM runs on the GPU")
+def test_the_log_says_once_that_the_cpu_is_used(server):
+    assert server.log.count("host platform runs the model on the CPU") == 1
+    assert "LD_PRELOAD" not in server.log
+
+
+def test_chat(chat):
+    assert "Paris" in chat().choices[0].message.content
+
+
+def test_completion_stops_at_a_stop_string(complete):
+    choice = complete(COUNTING, stop=[" seven"])
+    assert (choice.text, choice.finish_reason) == (" five, six,", "stop")
+
+
+def test_streaming(chat):
+    pieces = [chunk.choices[0].delta.content or "" for chunk in chat(stream=True)]
+    assert len(pieces) > 3
+    assert "".join(pieces) == chat().choices[0].message.content
+
+
+def test_concurrent_requests_keep_their_own_context(complete):
+    words = ["cat", "dog", "tree", "house", "water", "green"]
+    prompts = [f" {word}" * (20 + 30 * i) for i, word in enumerate(words)]
+    with ThreadPoolExecutor(len(words)) as pool:
+        texts = [choice.text for choice in pool.map(partial(complete, max_tokens=3), prompts)]
+    assert texts == [f" {word}" * 3 for word in words]
+
+
+def test_logprobs(chat):
+    choice = chat(logprobs=True, top_logprobs=5).choices[0]
+    assert choice.message.content.startswith("".join(t.token for t in choice.logprobs.content[:4]))
+    for token in choice.logprobs.content:
+        top = [alternative.logprob for alternative in token.top_logprobs]
+        assert len(top) == 5
+        assert token.logprob == top[0] > top[-1]
+        assert 0.2 < sum(map(math.exp, top)) < 1.001
+
+
+def test_prompt_logprobs_score_each_next_token(complete):
+    scored = complete(COUNTING + " five, six, banana", echo=True, logprobs=0, max_tokens=1).logprobs
+    logprobs = dict(zip(scored.tokens[:-1], scored.token_logprobs[:-1], strict=True))
+    assert logprobs["one"] is None
+    assert logprobs[" six"] > -1
+    assert logprobs[" banana"] < -6
+
+
+def test_seeds(complete):
+    def story(seed):
+        return complete("My favourite", temperature=1.5, seed=seed).text
+
+    assert story(1) == story(1)
+    assert len({story(1), story(2), story(None), story(None)}) == 4
+
+
+@pytest.mark.parametrize("narrowing", [{"top_k": 1}, {"top_p": 0.001}, {"min_p": 1.0}], ids=str)
+def test_narrowing_a_hot_distribution_leaves_the_best_token(complete, narrowing):
+    hot = partial(complete, REPEATING, temperature=2, seed=0, max_tokens=4)
+    assert hot().text != " cat" * 4
+    assert hot(extra_body=narrowing).text == " cat" * 4
+
+
+@pytest.mark.parametrize("penalty", [{"frequency_penalty": 2}, {"repetition_penalty": 3}], ids=str)
+def test_penalties_break_a_loop(complete, penalty):
+    assert complete(REPEATING).text == " cat" * 8
+    assert complete(REPEATING, extra_body=penalty).text != " cat" * 8
+
+
+def test_presence_penalty_spares_only_unseen_tokens(complete):
+    options = {"logprobs": 0, "max_tokens": 16}
+    plain = complete("He said that", **options).logprobs.tokens
+    repetitive = complete("He said that", presence_penalty=-2, **options).logprobs.tokens
+    assert repetitive[0] == plain[0]
+    assert len(set(repetitive)) < len(set(plain))
+
+
+def test_logit_bias_and_min_tokens(chat):
+    eager_to_stop = partial(chat, logit_bias={END_OF_TURN: 100})
+    assert eager_to_stop().usage.completion_tokens == 1
+    assert eager_to_stop(extra_body={"min_tokens": 5}).usage.completion_tokens == 6
+
+
+def test_structured_output(chat):
+    schema = {
+        "type": "object",
+        "properties": {"animal": {"enum": ["heron", "newt"]}, "wet": {"type": "boolean"}},
+        "required": ["animal", "wet"],
+        "additionalProperties": False,
+    }
+    response_format = {"type": "json_schema", "json_schema": {"name": "pet", "schema": schema}}
+    reply = json.loads(
+        chat(response_format=response_format, max_tokens=60).choices[0].message.content
+    )
+    assert reply.keys() == {"animal", "wet"}
+    assert reply["animal"] in ("heron", "newt")
+    assert isinstance(reply["wet"], bool)
+
+
+def test_a_finished_grammar_outranks_min_tokens(chat):
+    options = {"structured_outputs": {"choice": ["Oslo"]}, "min_tokens": 10}
+    choice = chat(extra_body=options).choices[0]
+    assert (choice.message.content, choice.finish_reason) == ("Oslo", "stop")

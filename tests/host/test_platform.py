@@ -1,0 +1,88 @@
+"""When the host platform is chosen, and what it does to vLLM's settings."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from blockfp8.host import detect
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(torch.cuda.is_available(), reason="vLLM runs on the GPU"),
+]
+
+HOST = "blockfp8.host.platform.HostPlatform"
+
+
+def test_yields_to_a_built_in_platform(monkeypatch):
+    assert detect() == HOST
+    monkeypatch.setenv("VLLM_TARGET_DEVICE", "cpu")
+    assert detect() is None
+
+
+@pytest.mark.parametrize(
+    ("name", "body", "want"),
+    [("active", "return 'a.B'", None), ("idle", "return None", HOST), ("broken", "1 / 0", HOST)],
+)
+def test_yields_to_another_plugin_that_is_active(tmp_path, monkeypatch, name, body, want):
+    (tmp_path / f"{name}_plugin.py").write_text(f"def probe(): {body}")
+    metadata = tmp_path / f"{name}_plugin-1.dist-info"
+    metadata.mkdir()
+    (metadata / "METADATA").write_text(f"Name: {name}_plugin\nVersion: 1")
+    (metadata / "entry_points.txt").write_text(f"[vllm.platform_plugins]\nx = {name}_plugin:probe")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert detect() == want
+
+
+def test_an_empty_device_list_does_not_enable_triton():
+    code = "from vllm.triton_utils import HAS_TRITON; assert not HAS_TRITON"
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    assert subprocess.run([sys.executable, "-c", code], env=environment).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("settings", "mode"),
+    [
+        ({}, "NONE"),
+        ({"optimization_level": 0}, "NONE"),
+        ({"optimization_level": 3}, "DYNAMO_TRACE_ONCE"),
+        ({"compilation_config": {"mode": 3}}, "DYNAMO_TRACE_ONCE"),
+    ],
+)
+def test_compiles_only_on_request(settings, mode):
+    from vllm.config import VllmConfig
+
+    assert VllmConfig(**settings).compilation_config.mode.name == mode
+
+
+@pytest.mark.parametrize(("binding", "executor"), [(None, "uni"), ("0", "mp")])
+def test_a_worker_gets_its_own_process_only_to_bind_threads(monkeypatch, binding, executor):
+    from vllm.config import VllmConfig
+
+    monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "1")
+    monkeypatch.delenv("VLLM_CPU_OMP_THREADS_BIND", raising=False)
+    if binding:
+        monkeypatch.setenv("VLLM_CPU_OMP_THREADS_BIND", binding)
+    assert VllmConfig().parallel_config.distributed_executor_backend == executor
+
+
+@pytest.mark.parametrize(
+    ("needs", "message"),
+    [
+        ({"kv_cache_dtype": "fp8"}, "kv_cache_dtype"),
+        ({"head_size": 72}, "head_size"),
+        ({"use_non_causal": True}, "non-causal"),
+        ({"attn_type": "encoder_only"}, "encoder_only"),
+        ({"use_mla": True}, "MLA"),
+    ],
+)
+def test_refuses_attention_by_name(needs, message):
+    from vllm.platforms import current_platform
+    from vllm.v1.attention.selector import AttentionSelectorConfig
+
+    plain = AttentionSelectorConfig(64, torch.bfloat16, "auto", None)
+    with pytest.raises(ValueError, match=message):
+        current_platform.get_attn_backend_cls(None, plain._replace(**needs))

@@ -114,6 +114,12 @@ class Attention {
     for (int64_t d = 0; d < head_size_; ++d) {
       block.add(queries + d, head_size_, pages + d * kTile,
                 [&](int n) { return tiles_[tile + n]; });
+      // The values come next, and are read in an order that hardware does not foresee.
+      if (row == 0) {
+        for (int n = 0; n < N; ++n) {
+          __builtin_prefetch(pages + tiles_[tile + n] + (head_size_ + d) * kTile);
+        }
+      }
     }
     block.for_each([&](int r, int i, Floats x) { store(scores_[r] + tile * kTile + i, x); });
   }

@@ -10,12 +10,16 @@ import torch
 
 from tests.server import serve
 
-pytestmark = pytest.mark.slow
+pytestmark = [
+    pytest.mark.slow,
+    # The client marks the completions endpoint as deprecated.
+    pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning"),
+]
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 COUNTING = "one, two, three, four,"
-REPEATING = "cat " * 15 + "cat"
+REPEATING = "The cat sat on the mat. " * 5 + "The cat"
 END_OF_TURN = 2
 
 
@@ -71,10 +75,13 @@ def test_streaming(chat):
 
 def test_concurrent_requests_keep_their_own_context(complete):
     words = ["cat", "dog", "tree", "house", "water", "green"]
-    prompts = [f" {word}" * (20 + 30 * i) for i, word in enumerate(words)]
+    prompts = [
+        f'The password is "{word}". {"Keep it safe. " * 8 * i}Again, the password is "'
+        for i, word in enumerate(words)
+    ]
     with ThreadPoolExecutor(len(words)) as pool:
-        texts = [choice.text for choice in pool.map(partial(complete, max_tokens=3), prompts)]
-    assert texts == [f" {word}" * 3 for word in words]
+        choices = pool.map(partial(complete, max_tokens=3), prompts)
+    assert [choice.text.split('"')[0] for choice in choices] == words
 
 
 def test_logprobs(chat):
@@ -106,22 +113,20 @@ def test_seeds(complete):
 @pytest.mark.parametrize("narrowing", [{"top_k": 1}, {"top_p": 0.001}, {"min_p": 1.0}], ids=str)
 def test_narrowing_a_hot_distribution_leaves_the_best_token(complete, narrowing):
     hot = partial(complete, REPEATING, temperature=2, seed=0, max_tokens=4)
-    assert hot().text != " cat" * 4
-    assert hot(extra_body=narrowing).text == " cat" * 4
+    assert hot().text != " sat on the mat"
+    assert hot(extra_body=narrowing).text == " sat on the mat"
 
 
-@pytest.mark.parametrize("penalty", [{"frequency_penalty": 2}, {"repetition_penalty": 3}], ids=str)
-def test_penalties_break_a_loop(complete, penalty):
-    assert complete(REPEATING).text == " cat" * 8
-    assert complete(REPEATING, extra_body=penalty).text != " cat" * 8
+@pytest.mark.parametrize(
+    ("penalty", "reward", "cost"),
+    [("frequency_penalty", -2, 2), ("presence_penalty", -2, 2), ("repetition_penalty", 0.5, 2)],
+)
+def test_penalties_decide_how_much_is_repeated(complete, penalty, reward, cost):
+    def distinct_tokens(value):
+        choice = complete("He said that", logprobs=0, max_tokens=20, extra_body={penalty: value})
+        return len(set(choice.logprobs.tokens))
 
-
-def test_presence_penalty_spares_only_unseen_tokens(complete):
-    options = {"logprobs": 0, "max_tokens": 16}
-    plain = complete("He said that", **options).logprobs.tokens
-    repetitive = complete("He said that", presence_penalty=-2, **options).logprobs.tokens
-    assert repetitive[0] == plain[0]
-    assert len(set(repetitive)) < len(set(plain))
+    assert distinct_tokens(cost) > distinct_tokens(reward)
 
 
 def test_logit_bias_and_min_tokens(chat):

@@ -45,10 +45,13 @@ class HostPlatform(CpuPlatform):
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
-        from vllm.config import CompilationMode, VllmConfig
+        from vllm.config import CompilationMode, CUDAGraphMode, VllmConfig
+
+        compilation = vllm_config.compilation_config
+        if compilation.cudagraph_mode is None:
+            compilation.cudagraph_mode = CUDAGraphMode.NONE
 
         # Compiling takes minutes on a few cores, so it waits to be asked for.
-        compilation = vllm_config.compilation_config
         default_level = vllm_config.optimization_level == VllmConfig.optimization_level
         if compilation.mode is None and default_level:
             compilation.mode = CompilationMode.NONE
@@ -67,6 +70,10 @@ class HostPlatform(CpuPlatform):
         # binding, a single worker needs no process of its own either.
         if os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind") == "nobind":
             parallel.distributed_executor_backend = executor
+            # OpenMP's threads spin for milliseconds between ops, which makes decoding many times
+            # slower as soon as another process wants a core. The engine's process inherits this.
+            if "OMP_WAIT_POLICY" not in os.environ:
+                os.environ.setdefault("GOMP_SPINCOUNT", "10000")
 
     @classmethod
     def get_attn_backend_cls(

@@ -9,8 +9,3 @@ def native():
     problem = load_library("host")
     assert problem is None, problem
     return torch.ops.blockfp8_host
-
-
-@pytest.fixture(autouse=True)
-def _seed():
-    torch.manual_seed(0)

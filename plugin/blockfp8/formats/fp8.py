@@ -1,0 +1,108 @@
+"""Block-scaled FP8: the definition, in plain torch, that every backend is held to."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+Block = tuple[int, int]
+
+GROUP = 128
+WEIGHT_BLOCK: Block = (GROUP, GROUP)
+ACTIVATION_BLOCK: Block = (1, GROUP)
+FP8 = torch.float8_e4m3fn
+REAL_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+MAX_VALUE = 448.0
+MIN_AMAX = 1e-10
+
+
+@dataclass(frozen=True, eq=False)
+class FP8Tensor:
+    """`real = value * scale`, with one scale for each `block` of the last two axes.
+
+    A block size of -1 spans its axis. Blocks at the edges are partial. Leading axes are a batch.
+    """
+
+    values: Tensor
+    scales: Tensor
+    block: Block = WEIGHT_BLOCK
+
+    def __post_init__(self) -> None:
+        check_tensor("values", self.values, (FP8,))
+        check_tensor("scales", self.scales, (torch.float32,))
+        object.__setattr__(self, "block", check_block(self.block))
+        grid = grid_shape(self.values.shape, self.block)
+        if self.scales.shape != grid:
+            raise ValueError(
+                f"values of shape {tuple(self.values.shape)} in blocks of {self.block} "
+                f"need scales of shape {grid}, not {tuple(self.scales.shape)}"
+            )
+        if self.scales.device != self.values.device:
+            raise ValueError(f"values are on {self.values.device}, scales on {self.scales.device}")
+
+    def dequantize(self) -> Tensor:
+        """The real numbers, in float32."""
+        blocks = _to_blocks(self.values.float(), self.block)
+        return _from_blocks(blocks * self.scales[..., None, :, None], self.values.shape)
+
+
+def quantize(x: Tensor, block: Block, pow2: bool) -> FP8Tensor:
+    """Gives the same bits on every device."""
+    blocks = _to_blocks(x.float(), block)
+    amax = blocks.abs().amax(dim=(-3, -1))
+    # On a GPU, torch divides by a Python number by multiplying with its reciprocal.
+    scales = amax.clamp(min=MIN_AMAX) / amax.new_full((), MAX_VALUE)
+    if pow2:
+        scales = _round_up_to_power_of_two(scales)
+    values = (blocks / scales[..., None, :, None]).clamp_(-MAX_VALUE, MAX_VALUE)
+    return FP8Tensor(_from_blocks(values, x.shape).to(FP8).contiguous(), scales, block)
+
+
+def grid_shape(shape: tuple[int, ...], block: Block) -> tuple[int, ...]:
+    """The shape of the scales for values of `shape`."""
+    if len(shape) < 2:
+        raise ValueError(f"blocks need two axes or more, but the shape is {tuple(shape)}")
+    height, width = _block_extent(shape, block)
+    return (*shape[:-2], ceil_div(shape[-2], height), ceil_div(shape[-1], width))
+
+
+def ceil_div(a: int, b: int) -> int:
+    return (a + b - 1) // b
+
+
+def check_tensor(name: str, tensor: object, dtypes: tuple[torch.dtype, ...]) -> None:
+    found = tensor.dtype if isinstance(tensor, Tensor) else type(tensor).__name__
+    if found not in dtypes:
+        raise TypeError(f"{name} must be a tensor of {' or '.join(map(str, dtypes))}, not {found}")
+
+
+def check_block(block: object) -> Block:
+    match block:
+        case (int(height), int(width)) if all(size > 0 or size == -1 for size in (height, width)):
+            return height, width
+    raise ValueError(f"block must be two sizes, each positive or -1, not {block!r}")
+
+
+def _block_extent(shape: tuple[int, ...], block: Block) -> Block:
+    rows, columns = max(shape[-2], 1), max(shape[-1], 1)
+    return rows if block[0] == -1 else block[0], columns if block[1] == -1 else block[1]
+
+
+def _to_blocks(x: Tensor, block: Block) -> Tensor:
+    """[..., rows, columns] -> [..., grid rows, height, grid columns, width], padded with zeros."""
+    *batch, grid_rows, grid_columns = grid_shape(x.shape, block)
+    height, width = _block_extent(x.shape, block)
+    padding = (0, -x.shape[-1] % width, 0, -x.shape[-2] % height)
+    whole = pad(x, padding) if any(padding) else x
+    return whole.reshape(*batch, grid_rows, height, grid_columns, width)
+
+
+def _from_blocks(blocks: Tensor, shape: tuple[int, ...]) -> Tensor:
+    return blocks.flatten(-2).flatten(-3, -2)[..., : shape[-2], : shape[-1]]
+
+
+def _round_up_to_power_of_two(scales: Tensor) -> Tensor:
+    # On the bits, since log2 rounds: any fraction at all carries into the exponent.
+    rounded = ((scales.view(torch.int32) + 0x007FFFFF) & 0x7F800000).view(torch.float32)
+    return torch.where(scales.isnan(), scales, rounded)

@@ -1,0 +1,98 @@
+"""The arithmetic again, in numpy and from e4m3's definition. Shares no code with the product."""
+
+import numpy as np
+import torch
+
+# The value of each code from 0 to 126. 127 is NaN.
+MAGNITUDES = np.array(
+    [
+        (code % 8) * 2.0**-9 if code < 8 else (1 + code % 8 / 8) * 2.0 ** (code // 8 - 7)
+        for code in range(127)
+    ]
+)
+TOLERANCE = {torch.bfloat16: 6e-3, torch.float16: 1e-3, torch.float32: 1e-5}
+
+
+def encode(values):
+    magnitude = np.minimum(np.abs(values.astype(np.float64)), 448)
+    above = np.searchsorted(MAGNITUDES, magnitude).clip(1, 126)
+    gap = (MAGNITUDES[above] - magnitude) - (magnitude - MAGNITUDES[above - 1])
+    codes = np.where((gap < 0) | ((gap == 0) & (above % 2 == 0)), above, above - 1)
+    return (codes + 128 * np.signbit(values)).astype(np.uint8)
+
+
+def decode(codes):
+    return np.where(codes & 128, -1, 1) * MAGNITUDES[codes & 127]
+
+
+def _blocks(shape, block):
+    height, width = (
+        max(extent, 1) if size == -1 else size for extent, size in zip(shape, block, strict=True)
+    )
+    grid = (-(-shape[0] // height), -(-shape[1] // width))
+    cells = [
+        ((i, j), np.s_[i * height : (i + 1) * height, j * width : (j + 1) * width])
+        for i, j in np.ndindex(grid)
+    ]
+    return grid, cells
+
+
+def quantize(x, block, pow2=False):
+    """The codes and scales of a matrix, as torch tensors."""
+    x = x.cpu().float().numpy()
+    grid, cells = _blocks(x.shape, block)
+    codes, scales = np.empty(x.shape, np.uint8), np.empty(grid, np.float32)
+    for index, cell in cells:
+        scale = max(np.abs(x[cell]).max(), np.float32(1e-10)) / np.float32(448)
+        if pow2:
+            fraction, exponent = np.frexp(scale)
+            scale = scale if fraction == 0.5 else np.ldexp(np.float32(1), exponent)
+        codes[cell], scales[index] = encode(x[cell] / scale), scale
+    return torch.from_numpy(codes), torch.from_numpy(scales)
+
+
+def dequantize(codes, scales, block):
+    """In float64."""
+    real = decode(codes.cpu().view(torch.uint8).numpy())
+    for index, cell in _blocks(real.shape, block)[1]:
+        real[cell] *= float(scales[index])
+    return torch.from_numpy(real)
+
+
+def rounded(x, block, pow2=False):
+    return dequantize(*quantize(x, block, pow2), block)
+
+
+def linear(x, weight, pow2=False, lead=0):
+    """`x` starts `lead` columns into the FP8Tensor `weight`."""
+    activations = rounded(torch.nn.functional.pad(x, (lead, 0)), (1, 128), pow2)
+    return activations @ dequantize(weight.values, weight.scales, weight.block).T
+
+
+def quantizer_output(x, lead, pow2):
+    """What a backend's `quantize` op must return."""
+    tokens, columns = x.shape
+    padded = torch.nn.functional.pad(x, (lead, -(lead + columns) % 128, 0, -tokens % 4))
+    codes, scales = quantize(padded, (1, 128), pow2)
+    return codes[:tokens], scales.T.contiguous()
+
+
+def error(got, want):
+    assert got.shape == want.shape
+    return float((got.cpu().double() - want).norm() / want.norm().clamp(min=1e-300))
+
+
+def uneven(rows, columns, dtype=torch.float32):
+    """Random values whose size changes from row to row and from group to group."""
+    row_sizes = 4 ** torch.rand(rows, 1) * 4 ** (torch.arange(rows)[:, None] // 128 % 3)
+    column_sizes = 3.0 ** (torch.arange(columns) // 128 % 3)
+    return (torch.randn(rows, columns) * row_sizes * column_sizes / 16).to(dtype)
+
+
+def every_finite_bfloat16():
+    """In rows of 127 and a 448, so that each is rounded as it stands; then in plain rows."""
+    values = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.bfloat16)
+    values = values[values.isfinite()]
+    small = values[values.abs() <= 448]
+    rows = torch.nn.functional.pad(small, (0, -len(small) % 127)).view(-1, 127)
+    return torch.cat([torch.nn.functional.pad(rows, (0, 1), value=448), values.view(-1, 128)])

@@ -33,15 +33,19 @@ endfunction()
 
 find_python_package(TORCH_DIR torch)
 
-# A library of torch ops, installed as blockfp8/_<name>.so. It uses torch's stable ABI alone, so
-# one build loads into torch 2.10 and every later release.
+# Only torch's stable ABI is used, so one build loads into torch 2.10 and every later release.
+function(use_torch target)
+  target_compile_definitions(${target} PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)
+  target_include_directories(${target} SYSTEM PRIVATE ${TORCH_DIR}/include)
+  target_link_directories(${target} PRIVATE ${TORCH_DIR}/lib)
+  target_link_libraries(${target} PRIVATE torch_cpu)
+endfunction()
+
+# A library of torch ops, installed as blockfp8/_<name>.so.
 function(add_torch_library name)
   add_library(${name} MODULE ${ARGN})
+  use_torch(${name})
   set_target_properties(${name} PROPERTIES PREFIX "_")
-  target_compile_definitions(${name} PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)
-  target_include_directories(${name} SYSTEM PRIVATE ${TORCH_DIR}/include)
-  target_link_directories(${name} PRIVATE ${TORCH_DIR}/lib)
-  target_link_libraries(${name} PRIVATE torch_cpu)
   install(TARGETS ${name} DESTINATION blockfp8 COMPONENT ${name})
 endfunction()
 

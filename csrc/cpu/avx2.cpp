@@ -1,0 +1,41 @@
+#include <immintrin.h>
+
+#include "cpu/gemm.h"
+
+namespace blockfp8::cpu {
+namespace {
+
+struct Avx2 {
+  using Sums = __m256;
+  using Decoded = __m128i;  // eight float16
+  using Operand = float;
+  static constexpr int kLanes = 8;
+  static constexpr int kSteps = 2;
+  static constexpr float kWeightDivisor = 256;  // float16's exponent bias is 15, e4m3's 7
+
+  // Of sixteen registers, up to twelve hold sums.
+  static constexpr int kTileTokens = 6;
+  static constexpr int tile_strips(int tokens) { return tokens <= 2 ? 4 / tokens : 1; }
+
+  // With the sign in bit 15 and its other bits in 13..7, a code is a float16, subnormals included.
+  static void decode(const uint8_t* codes, Decoded (&strip)[kSteps][2]) {
+    const __m256i pairs = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(codes));
+    const __m256i low_bytes = _mm256_maddubs_epi16(_mm256_set1_epi16(128), pairs);  // signed << 7
+    const __m256i high_bytes = _mm256_srai_epi16(pairs, 1);
+    const __m256i mask = _mm256_set1_epi16(int16_t(0xbf80));
+    _mm256_storeu_si256(reinterpret_cast<__m256i*>(strip[0]), low_bytes & mask);
+    _mm256_storeu_si256(reinterpret_cast<__m256i*>(strip[1]), high_bytes & mask);
+  }
+
+  static __m256 load(const Decoded& weights) { return _mm256_cvtph_ps(weights); }
+  static __m256 broadcast(const Operand* operand) { return _mm256_set1_ps(*operand); }
+  static Sums accumulate(Sums sums, __m256 weights, __m256 activation) {
+    return _mm256_fmadd_ps(weights, activation, sums);
+  }
+};
+
+}  // namespace
+
+const Kernels kAvx2 = Gemm<Avx2>::kKernels;
+
+}  // namespace blockfp8::cpu

@@ -1,0 +1,191 @@
+// The block-scaled GEMM, written once over an instruction set.
+//
+// Each block of weights, one group of one panel, is decoded to 16 bits in L1 and then multiplied by
+// register tiles of tokens. Decoding inside the tile is slower even for one token: its long chains
+// of dependent instructions fill the scheduler. A token's products are added in the same order in
+// every tile, so no result depends on its batch.
+//
+// `Isa` provides:
+//   Sums, kLanes           a vector of float32, a lane for each of kLanes features
+//   Operand                the type in which activations are multiplied
+//   Decoded, kSteps        kLanes decoded weights. A pair of depth columns takes kSteps of these:
+//                          two if a lane multiplies one value at a time, one if it takes a pair
+//   decode(codes, strip)   2 * kLanes features by a pair of columns, into strip[kSteps][2]
+//   kWeightDivisor         by which decoded weights are too small; activations make up for it
+//   load, broadcast, accumulate
+//   kTileTokens, tile_strips(tokens)   the tallest register tile, and the width for each height
+#pragma once
+
+#include <type_traits>
+
+#include "cpu/elements.h"
+#include "cpu/quantize.h"
+
+#define BLOCKFP8_UNROLL _Pragma("GCC unroll 16")
+
+namespace blockfp8::cpu {
+namespace {
+
+constexpr int kPairs = kGroup / 2;
+constexpr int kCacheLine = 64;
+constexpr int kStreamFeatures = kPanel / kStreams;
+constexpr int kStreamBlockBytes = kPairs * kCacheLine;
+static_assert(2 * kStreamFeatures == kCacheLine, "a pair of columns is one line of each stream");
+
+// Calls `visit` with `count`, in 1..kMost, as a compile-time constant.
+template <int kMost, class Visit>
+void with_constant(int64_t count, Visit visit) {
+  if (count == kMost) return visit(std::integral_constant<int, kMost>{});
+  if constexpr (kMost > 1) with_constant<kMost - 1>(count, visit);
+}
+
+// One block's codes.
+struct Codes {
+  const uint8_t* first;
+  int64_t stream_bytes;
+
+  const uint8_t* at(int pair, int feature) const {
+    return first + feature / kStreamFeatures * stream_bytes + pair * kCacheLine +
+           feature % kStreamFeatures * 2;
+  }
+};
+
+// Calls `visit` for each pair of a block's columns, and meanwhile fetches one `half` of the next
+// block. Decoding takes the first half and multiplying the second, so memory never stands idle.
+template <class Visit>
+void for_each_pair(Codes codes, int half, Visit visit) {
+  static_assert(kStreams == 2);
+  _Pragma("GCC unroll 1") for (int i = 0; i < kPairs / 2; ++i) {
+    BLOCKFP8_UNROLL for (int stream = 0; stream < kStreams; ++stream) {
+      // One stream runs half a page ahead, so that the two never wait for a new page together.
+      const int ahead = kPairs + (half + stream) * kPairs / 2 + i;
+      __builtin_prefetch(codes.at(ahead, stream * kStreamFeatures));
+      visit(2 * i + stream);
+    }
+  }
+}
+
+template <class Isa>
+class Gemm {
+  using Sums = typename Isa::Sums;
+  using Operand = typename Isa::Operand;
+  static constexpr int kSteps = Isa::kSteps;
+  static constexpr int kPanelVectors = kPanel / Isa::kLanes;
+  static constexpr int kPanelStrips = kPanelVectors / 2;
+  using Totals = Sums[kPanelVectors];
+
+  struct Block {
+    alignas(kCacheLine) typename Isa::Decoded weights[kPairs][kPanelStrips][kSteps][2];
+    Sums scales[kPanelVectors];
+    Codes codes;
+  };
+
+  static void decode_block(const GemmProblem& p, int64_t panel, int64_t group, Block& block) {
+    const uint8_t* first = p.weight + (panel * p.groups + group) * kStreamBlockBytes;
+    const int64_t stream_bytes = p.features * p.groups * kGroup / kStreams;
+    const Codes codes = block.codes = {first, stream_bytes};
+    for_each_pair(codes, 0, [&](int pair) {
+      BLOCKFP8_UNROLL for (int strip = 0; strip < kPanelStrips; ++strip) {
+        Isa::decode(codes.at(pair, strip * 2 * Isa::kLanes), block.weights[pair][strip]);
+      }
+    });
+    const float* scales = p.weight_scales + p.weight_scale_index(panel * kPanel, group);
+    if (p.feature_shift == 0) {
+      for (int i = 0; i < kPanel; ++i) {
+        block.scales[i / Isa::kLanes][i % Isa::kLanes] = scales[i * p.feature_stride];
+      }
+    } else {
+      for (Sums& vector : block.scales) vector = *scales - Sums{};
+    }
+  }
+
+  // Adds the block's product with kTokens rows of `operands` to their totals.
+  template <int kTokens>
+  __attribute__((noinline, flatten)) static void multiply_tokens(const Block& block,
+                                                                 const Operand* operands,
+                                                                 const float* token_scales,
+                                                                 Totals* totals) {
+    constexpr int kStrips = Isa::tile_strips(kTokens);
+    _Pragma("GCC unroll 1") for (int first = 0; first < kPanelStrips; first += kStrips) {
+      Sums sums[kTokens][kStrips][2] = {};
+      for_each_pair(block.codes, 1, [&](int pair) {
+        BLOCKFP8_UNROLL for (int step = 0; step < kSteps; ++step) {
+          BLOCKFP8_UNROLL for (int strip = 0; strip < kStrips; ++strip) {
+            const auto& decoded = block.weights[pair][first + strip][step];
+            const auto left = Isa::load(decoded[0]), right = Isa::load(decoded[1]);
+            BLOCKFP8_UNROLL for (int token = 0; token < kTokens; ++token) {
+              const auto activation = Isa::broadcast(operands + token * kGroup + 2 * pair + step);
+              Sums(&sum)[2] = sums[token][strip];
+              sum[0] = Isa::accumulate(sum[0], left, activation);
+              sum[1] = Isa::accumulate(sum[1], right, activation);
+            }
+          }
+        }
+      });
+      BLOCKFP8_UNROLL for (int token = 0; token < kTokens; ++token) {
+        const float token_scale = token_scales[token];
+        BLOCKFP8_UNROLL for (int i = 0; i < 2 * kStrips; ++i) {
+          const int vector = 2 * first + i;
+          totals[token][vector] += sums[token][i / 2][i % 2] * (block.scales[vector] * token_scale);
+        }
+      }
+    }
+  }
+
+  __attribute__((flatten)) static void decode_activations(const GemmProblem& p, TokenRange tokens) {
+    for (int64_t token = tokens.begin; token < tokens.end; ++token) {
+      for (int64_t group = 0; group < p.groups; ++group) {
+        const uint8_t* __restrict codes = p.codes + (token * p.groups + group) * kGroup;
+        Operand* __restrict operands =
+            static_cast<Operand*>(p.operands) + (group * p.tokens + token) * kGroup;
+        for (int i = 0; i < kGroup; ++i) {
+          operands[i] = Operand(decode(codes[i]) * Isa::kWeightDivisor);
+        }
+      }
+    }
+  }
+
+  __attribute__((flatten)) static void multiply(const GemmProblem& p, TokenRange range,
+                                                int64_t panel) {
+    const int64_t tokens = range.end - range.begin, first_feature = panel * kPanel;
+    Block block;
+    alignas(kCacheLine) Totals totals[kMaxTaskTokens];
+    memset(totals, 0, tokens * sizeof(totals[0]));
+
+    for (int64_t group = 0; group < p.groups; ++group) {
+      decode_block(p, panel, group, block);
+      const auto* operands =
+          static_cast<Operand*>(p.operands) + (group * p.tokens + range.begin) * kGroup;
+      const float* scales = p.scales + group * scale_pitch(p.tokens) + range.begin;
+      // The last tiles share what is left, since a short one has too few sums to keep the core
+      // busy.
+      for (int64_t token = 0, height; token < tokens; token += height) {
+        const int64_t left = tokens - token;
+        height = left <= Isa::kTileTokens      ? left
+                 : left < 2 * Isa::kTileTokens ? (left + 1) / 2
+                                               : Isa::kTileTokens;
+        with_constant<Isa::kTileTokens>(height, [&](auto kTokens) {
+          multiply_tokens<kTokens>(block, operands + token * kGroup, scales + token,
+                                   totals + token);
+        });
+      }
+    }
+
+    with_element_type(p.dtype, [&](auto element) {
+      using Element = decltype(element);
+      for (int64_t token = 0; token < tokens; ++token) {
+        float row[kPanel];
+        memcpy(row, totals[token], sizeof(row));
+        Element* out =
+            static_cast<Element*>(p.out) + (range.begin + token) * p.features + first_feature;
+        for (int i = 0; i < kPanel; ++i) out[i] = Element(row[i]);
+      }
+    });
+  }
+
+ public:
+  static constexpr Kernels kKernels{sizeof(Operand), quantize, decode_activations, multiply};
+};
+
+}  // namespace
+}  // namespace blockfp8::cpu

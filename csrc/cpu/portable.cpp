@@ -1,0 +1,47 @@
+#include "cpu/gemm.h"
+
+namespace blockfp8::cpu {
+namespace {
+
+struct DecodeTable {
+  uint16_t bfloat16[256];
+
+  DecodeTable() {
+    for (int code = 0; code < 256; ++code) bfloat16[code] = BFloat16(decode(code)).bits;
+  }
+};
+const DecodeTable kTable;
+
+// The compiler's own vectors: SSE2, NEON or plain scalars, whichever every CPU of the target has.
+struct Portable {
+  using Sums = float __attribute__((vector_size(16)));
+  using Decoded = uint16_t __attribute__((vector_size(8)));  // four bfloat16
+  using Operand = float;
+  static constexpr int kLanes = 4;
+  static constexpr int kSteps = 2;
+  static constexpr float kWeightDivisor = 1;
+
+  static constexpr int kTileTokens = 5;
+  static constexpr int tile_strips(int tokens) { return tokens <= 2 ? 4 / tokens : 1; }
+
+  static void decode(const uint8_t* codes, Decoded (&strip)[kSteps][2]) {
+    BLOCKFP8_UNROLL for (int i = 0; i < 4 * kLanes; ++i) {
+      strip[i % 2][i / 2 / kLanes][i / 2 % kLanes] = kTable.bfloat16[codes[i]];
+    }
+  }
+
+  static Sums load(const Decoded& weights) {
+    using Words = uint32_t __attribute__((vector_size(16)));
+    return bit_cast<Sums>(__builtin_convertvector(weights, Words) << 16);
+  }
+  static float broadcast(const Operand* operand) { return *operand; }
+  static Sums accumulate(Sums sums, Sums weights, float activation) {
+    return sums + weights * activation;
+  }
+};
+
+}  // namespace
+
+const Kernels kPortable = Gemm<Portable>::kKernels;
+
+}  // namespace blockfp8::cpu

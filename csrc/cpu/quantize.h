@@ -1,0 +1,51 @@
+// The 1x128 quantizer, in loops that the compiler vectorises for each instruction set.
+#pragma once
+
+#include "cpu/elements.h"
+
+namespace blockfp8::cpu {
+namespace {
+
+template <class Element>
+void quantize_group(const QuantizeProblem& p, int64_t token, int64_t group) {
+  alignas(64) float values[kGroup];
+  const int64_t first = group * kGroup - p.lead;
+  const int64_t start = token * p.row_stride + first * p.column_stride;
+  const auto* x = static_cast<const Element*>(p.x);
+  if (p.column_stride == 1 && first >= 0 && first + kGroup <= p.columns) {
+    for (int i = 0; i < kGroup; ++i) values[i] = static_cast<float>(x[start + i]);
+  } else {
+    for (int i = 0; i < kGroup; ++i) {
+      const bool inside = first + i >= 0 && first + i < p.columns;
+      values[i] = inside ? static_cast<float>(x[start + i * p.column_stride]) : 0.0f;
+    }
+  }
+
+  int32_t amax = 0;
+  for (const float value : values) {
+    amax = magnitude_bits(value) > amax ? magnitude_bits(value) : amax;
+  }
+  const float scale = scale_for(amax, p.pow2);
+  p.scales[group * scale_pitch(p.tokens) + token] = scale;
+  uint8_t* codes = p.codes + (token * p.groups + group) * kGroup;
+  for (int i = 0; i < kGroup; ++i) codes[i] = encode(values[i] / scale);
+}
+
+// `tokens` may reach the scales' pitch. Flattening keeps torch's inline functions from being
+// emitted with wide instructions, where the linker could hand them to every caller.
+__attribute__((flatten)) void quantize(const QuantizeProblem& p, Dtype dtype, TokenRange tokens) {
+  with_element_type(dtype, [&](auto element) {
+    for (int64_t token = tokens.begin; token < tokens.end; ++token) {
+      for (int64_t group = 0; group < p.groups; ++group) {
+        if (token < p.tokens) {
+          quantize_group<decltype(element)>(p, token, group);
+        } else {
+          p.scales[group * scale_pitch(p.tokens) + token] = scale_for(0, p.pow2);
+        }
+      }
+    }
+  });
+}
+
+}  // namespace
+}  // namespace blockfp8::cpu

@@ -1,0 +1,1 @@
+"""Implementations of the quantizer and the GEMM, and the choice among them."""

@@ -1,0 +1,184 @@
+"""Cases that hold one kernel variant to the definition, which is evaluated on the CPU."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from blockfp8.backends.base import Backend, Packed
+from blockfp8.backends.reference import Reference
+from blockfp8.formats import fp8
+from blockfp8.formats.fp8 import ACTIVATION_BLOCK, FP8, GROUP, WEIGHT_BLOCK, Block, FP8Tensor
+
+# The most that ‖got - want‖ / ‖want‖ may be in any row, against float64.
+TOLERANCE = {torch.bfloat16: 6e-3, torch.float16: 1e-3, torch.float32: 1e-5}
+FP8_TENSOR_CORE_TOLERANCE = 1e-2
+
+
+class Fault(Exception):
+    """A kernel gave a wrong result."""
+
+
+class Case(NamedTuple):
+    name: str
+    run: Callable[[], float]  # returns the error, or raises Fault
+
+
+def random_matrix(rows: int, columns: int, block: Block) -> Tensor:
+    """Blocks differ widely in size, so that a misplaced scale shows."""
+    sizes = 2 ** (4 * torch.rand(fp8.grid_shape((rows, columns), block)) - 2)
+    ones = torch.ones(rows, columns).to(FP8)
+    return torch.randn(rows, columns) * FP8Tensor(ones, sizes, block).dequantize()
+
+
+def finite_codes() -> Tensor:
+    codes = torch.arange(256, dtype=torch.uint8)
+    return codes[codes & 0x7F != 0x7F].view(FP8)
+
+
+def rounding_probes() -> Tensor:
+    """Each tie between two codes and its float32 neighbours, under scales that are not round."""
+    values = finite_codes().float().sort().values
+    ties = (values[1:] + values[:-1]) / 2
+    probes = torch.cat([values, ties, ties.nextafter(ties + 1), ties.nextafter(ties - 1)])
+    rows = pad(probes, (0, -len(probes) % (GROUP - 1))).view(-1, GROUP - 1)
+    rows = pad(rows, (0, 1), value=fp8.MAX_VALUE)
+    return torch.cat([rows * scale for scale in (1, 3, 0.7, 1e-3, 1e-14, 0, 97.3)])
+
+
+@dataclass(frozen=True)
+class Subject:
+    backend: Backend
+    variant: str
+    device: torch.device
+
+    def short_cases(self) -> Iterator[Case]:
+        """What the start-up check runs: few kernels to compile, and seconds to run."""
+        bf16 = torch.bfloat16
+        yield Case("quantizer, ties", partial(self._quantizer, rounding_probes().to(bf16)))
+        yield self._product_case(3, 208, 1100)
+        yield self._product_case(261, 592, 300, lead=64)
+        if self.device.type == "cuda":
+            # More tiles than SMs, so that persistent kernels come round again.
+            yield self._product_case(1100, 4624, 384)
+            yield Case("CUDA graph replay", self._graph_replay)
+
+    def all_cases(self) -> Iterator[Case]:
+        yield from self.short_cases()
+        for dtype in fp8.REAL_DTYPES:
+            if self.backend.declines(WEIGHT_BLOCK, dtype):
+                continue
+            wide = random_matrix(37, 700, ACTIVATION_BLOCK).to(dtype)
+            for name, x, lead, pow2 in [
+                ("ties", rounding_probes().to(dtype), 0, False),
+                ("pow2 scales", rounding_probes().to(dtype), 0, True),
+                ("odd offset", wide, 77, False),
+                ("transposed", wide.T, 0, False),
+            ]:
+                yield Case(f"quantizer, {name}, {dtype}", partial(self._quantizer, x, lead, pow2))
+            for shape in (1, 1, 1), (2, 129, 127), (5, 64, 4100), (33, 576, 576), (130, 200, 257):
+                yield self._product_case(*shape, dtype=dtype)
+        for block in (1, -1), (1, GROUP):
+            if not self.backend.declines(block, torch.bfloat16):
+                yield self._product_case(19, 200, 300, block=block)
+        yield Case("no tokens", self._no_tokens)
+        yield Case("every code decodes exactly", self._every_code)
+        yield Case("NaN and infinity stay in their rows", self._spoiled_rows)
+
+    def _product_case(
+        self,
+        tokens: int,
+        features: int,
+        depth: int,
+        lead: int = 0,
+        dtype: torch.dtype = torch.bfloat16,
+        block: Block = WEIGHT_BLOCK,
+    ) -> Case:
+        def run() -> float:
+            x, weight = self._problem(tokens, features, lead + depth, dtype, block)
+            x = x[:, lead:]
+            return self._error(self._linear(x, self._pack(weight), lead), x, weight, lead)
+
+        return Case(f"{tokens} x {features} x {depth}, {dtype}, scales per {block}", run)
+
+    def _quantizer(self, x: Tensor, lead: int = 0, pow2: bool = False) -> float:
+        got = self.backend.ops.quantize(x.to(self.device), lead, pow2, self.variant)
+        want = Reference.ops.quantize(x, lead, pow2)
+        for name, ours, theirs in zip(("codes", "scales"), got, want, strict=True):
+            if wrong := int((ours.cpu() != theirs).sum()):
+                raise Fault(f"{wrong} of {theirs.numel()} {name} differ from the definition")
+        return 0.0
+
+    def _no_tokens(self) -> float:
+        x, weight = self._problem(0, 64, 256)
+        if (shape := self._linear(x, self._pack(weight)).shape) != (0, 64):
+            raise Fault(f"the result has shape {tuple(shape)}")
+        return 0.0
+
+    def _every_code(self) -> float:
+        # With pow2 scales, a 448 times one code is a single exact product, even in bfloat16.
+        values = pad(finite_codes().view(torch.uint8), (0, 2)).view(FP8)
+        rotations = torch.stack([values.view(torch.uint8).roll(row) for row in range(GROUP)])
+        weight = FP8Tensor(rotations.view(FP8), torch.ones(1, 2))
+        x = torch.eye(256, dtype=torch.bfloat16, device=self.device) * 256
+        for rows in slice(None), slice(1):  # one token can take another path
+            got = self.backend.ops.linear(x[rows], *self._pack(weight), 0, True, self.variant)
+            if wrong := int((got.cpu() != weight.dequantize().T[rows] * 256).sum()):
+                raise Fault(f"{wrong} of {got.numel()} weights came out changed")
+        return 0.0
+
+    def _spoiled_rows(self) -> float:
+        x, weight = self._problem(9, 128, 300)
+        x[1, 5], x[4, 299], x[8, 130] = torch.nan, torch.inf, -torch.inf
+        got = self._linear(x, self._pack(weight)).cpu()
+        sound = x.isfinite().all(dim=1)
+        if got[~sound].isfinite().any():
+            raise Fault("a row with NaN or infinity gave finite results")
+        return self._error(got[sound], x[sound], weight)
+
+    def _graph_replay(self) -> float:
+        x, weight = self._problem(3, 208, 1100)
+        packed, placeholder = self._pack(weight), torch.zeros_like(x, device=self.device)
+        self._linear(placeholder, packed)  # compiles outside the capture
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            out = self._linear(placeholder, packed)
+        errors = []
+        for fresh in x, x.flip(1):
+            placeholder.copy_(fresh)
+            graph.replay()
+            errors.append(self._error(out, fresh, weight))
+        return max(errors)
+
+    @staticmethod
+    def _problem(
+        tokens: int,
+        features: int,
+        depth: int,
+        dtype: torch.dtype = torch.bfloat16,
+        block: Block = WEIGHT_BLOCK,
+    ) -> tuple[Tensor, FP8Tensor]:
+        x = random_matrix(tokens, depth, ACTIVATION_BLOCK).to(dtype)
+        return x, fp8.quantize(random_matrix(features, depth, block), block, pow2=False)
+
+    def _pack(self, weight: FP8Tensor) -> Packed:
+        return Packed(*(tensor.to(self.device) for tensor in self.backend.pack(weight)))
+
+    def _linear(self, x: Tensor, packed: Packed, lead: int = 0) -> Tensor:
+        return self.backend.ops.linear(x.to(self.device), *packed, lead, False, self.variant)
+
+    def _error(self, got: Tensor, x: Tensor, weight: FP8Tensor, lead: int = 0) -> float:
+        activations = fp8.quantize(pad(x, (lead, 0)), ACTIVATION_BLOCK, pow2=False)
+        want = activations.dequantize().double() @ weight.dequantize().double().T
+        difference = got.cpu()[:, : want.shape[1]] - want
+        error = float((difference.norm(dim=1) / want.norm(dim=1)).max())
+        limit = TOLERANCE[x.dtype]
+        if self.backend.uses_fp8_tensor_cores(self.variant):
+            limit = max(limit, FP8_TENSOR_CORE_TOLERANCE)
+        if not error <= limit:  # also when it is NaN
+            raise Fault(f"the error is {error:.1e}, over the limit of {limit:.0e}")
+        return error

@@ -1,0 +1,82 @@
+"""Chooses a backend for a layer, and keeps the reasons why better ones were passed over."""
+
+import logging
+from functools import cache
+from typing import NamedTuple
+
+import torch
+
+from blockfp8.backends.base import Backend
+from blockfp8.backends.cpu import Cpu
+from blockfp8.backends.cutlass import Cutlass
+from blockfp8.backends.reference import Reference
+from blockfp8.backends.startup import startup_fault
+from blockfp8.backends.triton import Triton
+from blockfp8.formats.fp8 import Block
+
+logger = logging.getLogger(__name__)
+
+BACKENDS = {backend.name: backend for backend in (Cutlass(), Triton(), Cpu(), Reference())}
+
+
+class Choice(NamedTuple):
+    backend: Backend
+    passed_over: dict[str, str]  # the better backends for this kind of device, with the reason
+
+
+def choose(device: torch.device, block: Block, dtype: torch.dtype, name: str | None) -> Choice:
+    """The best backend that works, or the one named, which is never swapped for another."""
+    if name is not None:
+        backend = backend_named(name)
+        if not backend.is_for(device):
+            raise ValueError(f"the {name} backend does not run on {device}")
+        if reason := _objection(backend, device, block, dtype):
+            raise ValueError(f"the {name} backend cannot be used: {reason}")
+        return Choice(backend, {})
+
+    passed_over: dict[str, str] = {}
+    for backend in BACKENDS.values():
+        if backend.is_for(device):
+            if not (reason := _objection(backend, device, block, dtype)):
+                return Choice(backend, passed_over)
+            passed_over[backend.name] = reason
+    raise AssertionError("the reference backend objects to nothing")
+
+
+def backend_named(name: str) -> Backend:
+    if name not in BACKENDS:
+        raise ValueError(f"there is no backend named {name!r}; choose from {', '.join(BACKENDS)}")
+    return BACKENDS[name]
+
+
+def local_devices() -> list[torch.device]:
+    """The current GPU, if there is one, and the CPU."""
+    gpus = [torch.device("cuda", torch.cuda.current_device())] if torch.cuda.is_available() else []
+    return [*gpus, torch.device("cpu")]
+
+
+def available_backends() -> list[str]:
+    """The backends that work on this machine, best first."""
+    return [
+        backend.name
+        for backend in BACKENDS.values()
+        if any(backend.is_for(d) and not _unusable(backend, d) for d in local_devices())
+    ]
+
+
+def _objection(
+    backend: Backend, device: torch.device, block: Block, dtype: torch.dtype
+) -> str | None:
+    return backend.declines(block, dtype) or _unusable(backend, device)
+
+
+@cache  # so that each warning is given once
+def _unusable(backend: Backend, device: torch.device) -> str | None:
+    if reason := backend.unsupported(device):
+        return reason
+    reason = backend.load()
+    if not reason and backend.needs_startup_check(device):
+        reason = startup_fault(backend, device)
+    if reason:
+        logger.warning("Not using blockfp8's %s backend: %s", backend.name, reason)
+    return reason

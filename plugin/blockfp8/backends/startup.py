@@ -1,0 +1,67 @@
+"""The start-up check: a GPU backend proves its kernels on this card before it is first used."""
+
+import hashlib
+import json
+import logging
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+import triton
+
+from blockfp8._native import library_path
+from blockfp8.backends.base import Backend
+from blockfp8.backends.isolation import CheckDidNotRun, Verdict, check_isolated
+
+logger = logging.getLogger(__name__)
+
+
+def startup_fault(backend: Backend, device: torch.device) -> str | None:
+    """What is wrong with the backend's kernels on `device`, or None."""
+    try:
+        fault = json.loads(_verdict_file(backend, device).read_text())["fault"]
+    except (OSError, ValueError):
+        logger.info("Checking the %s kernels on %s, once for this build", backend.name, device)
+        try:
+            verdicts = check_isolated(backend, device, "short_cases")
+            fault = remember(backend, device, next((v for v in verdicts if v.fault), None))
+        except CheckDidNotRun as cause:
+            logger.warning("Using %s unchecked, as the check did not run: %s", backend.name, cause)
+            return None
+    return fault and f"it failed its start-up check ({fault}); `blockfp8 verify` checks it again"
+
+
+def remember(backend: Backend, device: torch.device, failed: Verdict | None) -> str | None:
+    """Caches a backend's verdict, unless it may differ next time. Returns the fault, if any."""
+    fault = f"{failed.variant}, {failed.fault}" if failed else None
+    file = _verdict_file(backend, device)
+    with suppress(OSError):  # with a read-only cache, the check just runs every time
+        file.parent.mkdir(parents=True, exist_ok=True)
+        if failed and not failed.is_repeatable:
+            file.unlink()
+        else:
+            file.write_text(json.dumps({"fault": fault}))
+    return fault
+
+
+def describe_device(device: torch.device) -> dict[str, str]:
+    """The card and driver, or the processor."""
+    if device.type != "cuda":
+        names = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+        return {"device": names[0] if names else os.uname().machine}
+    name = torch.cuda.get_device_name(device)
+    # Only the name of the driver's library gives its full version in every kind of container.
+    driver = re.search(r"lib(cuda|amdhip64)\.so\S*", Path("/proc/self/maps").read_text())
+    return {"device": name, "driver": driver[0] if driver else "unknown"}
+
+
+def _verdict_file(backend: Backend, device: torch.device) -> Path:
+    key = hashlib.sha256(
+        f"{describe_device(device)} {torch.__version__} {triton.__version__}".encode()
+    )
+    for file in [*sorted(Path(__file__).parent.rglob("*.py")), library_path("cuda")]:
+        key.update(file.read_bytes() if file else b"")
+    cache_home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
+    return cache_home / "blockfp8" / f"{backend.name}-{key.hexdigest()[:16]}.json"

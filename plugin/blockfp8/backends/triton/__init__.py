@@ -1,0 +1,27 @@
+"""Triton kernels, for any GPU that the CUTLASS ones do not cover."""
+
+import torch
+from triton import knobs
+
+from blockfp8.backends.base import Backend, Ops
+from blockfp8.backends.triton import launch
+
+
+class Triton(Backend):
+    name = "triton"
+    ops = Ops(name)
+    ops.implement(launch.quantize, launch.gemm)
+    # Under TRITON_INTERPRET=1 the kernels run on CPU tensors, which is how they are tested.
+    device_types = ("cuda", "cpu") if knobs.runtime.interpret else ("cuda",)
+
+    def unsupported(self, device: torch.device) -> str | None:
+        if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
+            return "it needs an Ampere (sm80) or later GPU"
+        return None
+
+    def variants(self, device: torch.device) -> list[str]:
+        has_fp8 = launch.describe(device).has_fp8_tensor_cores
+        return [name for name, variant in launch.VARIANTS.items() if has_fp8 or variant.decode]
+
+    def uses_fp8_tensor_cores(self, variant: str) -> bool:
+        return not launch.VARIANTS[variant].decode

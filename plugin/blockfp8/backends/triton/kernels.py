@@ -1,0 +1,174 @@
+"""The Triton quantizer and GEMM. Codes are passed as uint8, since Ampere has no e4m3 type."""
+
+import triton
+import triton.language as tl
+
+from blockfp8.formats import fp8
+
+GROUP = tl.constexpr(fp8.GROUP)
+MAX_VALUE = tl.constexpr(fp8.MAX_VALUE)
+MIN_AMAX = tl.constexpr(fp8.MIN_AMAX)
+INFINITY_BITS = tl.constexpr(0x7F800000)
+SMALLEST_NORMAL_EXPONENT = tl.constexpr(127 - 6)  # of e4m3, as float32 biases it
+
+
+@triton.jit
+def encode(x: tl.tensor) -> tl.tensor:
+    """float32 to the nearest code. Triton's own cast rounds twice on sm89 and is absent on sm80."""
+    bits = x.to(tl.int32, bitcast=True)
+    magnitude = tl.minimum(tl.abs(x), MAX_VALUE)
+    exponent = tl.maximum(magnitude.to(tl.int32, bitcast=True) >> 23, SMALLEST_NORMAL_EXPONENT)
+    # Added to 2^20 times its binade, a value keeps three fraction bits: the adder rounds for us.
+    anchor = (exponent + 20) << 23
+    steps = (magnitude + anchor.to(tl.float32, bitcast=True)).to(tl.int32, bitcast=True) - anchor
+    code = tl.where(x != x, 0x7F, (exponent - SMALLEST_NORMAL_EXPONENT) * 8 + steps)
+    return (code | ((bits >> 24) & 0x80)).to(tl.uint8)
+
+
+@triton.jit
+def as_operand(codes: tl.tensor, DECODE: tl.constexpr) -> tl.tensor:
+    if DECODE:
+        # With the sign in bit 15 and its other bits in 13..7, a code is a float16, 256 times too
+        # small. It is scaled here because some matrix units flush subnormals.
+        wide = codes.to(tl.uint16)
+        halves = ((wide & 0x80) << 8) | ((wide & 0x7F) << 7)
+        operand = halves.to(tl.float16, bitcast=True) * 256.0
+    else:
+        operand = codes.to(tl.float8e4nv, bitcast=True)
+    return operand
+
+
+@triton.jit(do_not_specialize=["tokens", "pitch"])
+def quantize_kernel(
+    x: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    tokens: int,
+    pitch: int,
+    columns: int,
+    groups: int,
+    # Not `int`, which would fix them at 32 bits and hide a stride of one from the vectoriser.
+    row_stride: tl.tensor,
+    column_stride: tl.tensor,
+    lead: int,
+    POW2: tl.constexpr,
+    TILE_TOKENS: tl.constexpr,
+) -> None:
+    program = tl.program_id(0).to(tl.int64)
+    group = program % groups
+    token = program // groups * TILE_TOKENS + tl.arange(0, TILE_TOKENS)
+    column = group * GROUP + tl.arange(0, GROUP)
+    source = column - lead
+    is_token = (token < tokens)[:, None]
+    values = tl.load(
+        x + token[:, None] * row_stride + source[None, :] * column_stride,
+        mask=is_token & ((source >= 0) & (source < columns))[None, :],
+        other=0.0,
+    ).to(tl.float32)
+
+    # The maximum is taken on the bits, because the float one drops NaN.
+    amax = tl.max(values.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1).to(tl.float32, bitcast=True)
+    # Triton's `/` is approximate.
+    scale = tl.div_rn(tl.where(amax < MIN_AMAX, MIN_AMAX, amax), MAX_VALUE)
+    if POW2:
+        rounded = (scale.to(tl.uint32, bitcast=True) + 0x007FFFFF) & INFINITY_BITS
+        scale = tl.where(scale != scale, scale, rounded.to(tl.float32, bitcast=True))
+
+    tl.store(scales + group * pitch + token, scale, mask=token < pitch)
+    destination = codes + token[:, None] * (groups * GROUP) + column[None, :]
+    tl.store(destination, encode(tl.div_rn(values, scale[:, None])), mask=is_token)
+
+
+@triton.jit
+def locate_tile(token_tiles: int, feature_tiles: int) -> tuple[tl.tensor, tl.tensor]:
+    """Walks down bands of token tiles, so that programs which run together share operands in L2."""
+    BAND: tl.constexpr = 8
+    band, index = (
+        tl.program_id(0) // (BAND * feature_tiles),
+        tl.program_id(0) % (BAND * feature_tiles),
+    )
+    height = tl.minimum(token_tiles - band * BAND, BAND)
+    return (band * BAND + index % height).to(tl.int64), (index // height).to(tl.int64)
+
+
+@triton.jit(do_not_specialize=["tokens", "pitch", "groups_per_split", "scale_group_stride"])
+def gemm_kernel(
+    codes: tl.tensor,
+    scales: tl.tensor,
+    weight: tl.tensor,
+    weight_scales: tl.tensor,
+    out: tl.tensor,
+    tokens: int,
+    pitch: int,
+    features: int,
+    depth: int,
+    groups_per_split: int,
+    scale_row_stride: int,
+    scale_group_stride: int,
+    PER_CHANNEL: tl.constexpr,
+    DECODE: tl.constexpr,
+    SWAP: tl.constexpr,
+    TILE_TOKENS: tl.constexpr,
+    TILE_FEATURES: tl.constexpr,
+) -> None:
+    """out[split] = the product over that split's groups. The grid is (tiles, splits)."""
+    tl.static_assert(GROUP % TILE_FEATURES == 0)
+    token_tile, feature_tile = locate_tile(
+        tl.cdiv(tokens, TILE_TOKENS), tl.cdiv(features, TILE_FEATURES)
+    )
+    token = token_tile * TILE_TOKENS + tl.arange(0, TILE_TOKENS)
+    feature = feature_tile * TILE_FEATURES + tl.arange(0, TILE_FEATURES)
+    # Rows past the edge read the last one, so the loop needs no masks. The store drops them.
+    token_row, weight_row = tl.minimum(token, tokens - 1), tl.minimum(feature, features - 1)
+
+    split = tl.program_id(1).to(tl.int64)
+    first = split * groups_per_split
+    column = first * GROUP + tl.arange(0, GROUP)
+    codes += token_row[:, None] * depth + column[None, :]
+    weight += weight_row[:, None] * depth + column[None, :]
+    scales += first * pitch + token_row
+    scale_row = weight_row if PER_CHANNEL else feature_tile * TILE_FEATURES // GROUP
+    weight_scales += scale_row * scale_row_stride + first * scale_group_stride
+
+    # Matrix units want 64 rows or more on the left, so few tokens go on the right.
+    total = tl.zeros(
+        (TILE_FEATURES, TILE_TOKENS) if SWAP else (TILE_TOKENS, TILE_FEATURES), tl.float32
+    )
+    for step in range(tl.minimum(groups_per_split, depth // GROUP - first.to(tl.int32))):
+        a, b = as_operand(tl.load(codes), DECODE), as_operand(tl.load(weight), DECODE)
+        token_scale = tl.load(scales)
+        # Indexed, since Triton 3.6 cannot carry a scalar pointer round a loop on AMD.
+        weight_scale = tl.load(weight_scales + step * scale_group_stride)
+        if PER_CHANNEL:
+            scale = token_scale[:, None] * weight_scale[None, :]
+        else:
+            scale = (token_scale * weight_scale)[:, None]
+        if SWAP:
+            total += tl.dot(b, a.T) * scale.T
+        else:
+            total += tl.dot(a, b.T) * scale
+        codes += GROUP
+        weight += GROUP
+        scales += pitch
+
+    if SWAP:
+        total = total.T
+    tl.store(
+        out + (split * tokens + token[:, None]) * features + feature[None, :],
+        total.to(out.dtype.element_ty),
+        mask=(token < tokens)[:, None] & (feature < features)[None, :],
+    )
+
+
+@triton.jit(do_not_specialize=["size", "splits"])
+def sum_splits_kernel(
+    partials: tl.tensor, out: tl.tensor, size: int, splits: int, TILE: tl.constexpr
+) -> None:
+    """Adds in a fixed order, which atomics would not."""
+    index = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
+    partials += index
+    total = tl.zeros((TILE,), tl.float32)
+    for _ in range(splits):
+        total += tl.load(partials, mask=index < size)
+        partials += size
+    tl.store(out + index, total.to(out.dtype.element_ty), mask=index < size)

@@ -1,0 +1,118 @@
+"""Chooses a Triton kernel for a problem and launches it."""
+
+from functools import cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from blockfp8.backends.base import empty_activations
+from blockfp8.backends.triton.kernels import gemm_kernel, quantize_kernel, sum_splits_kernel
+from blockfp8.formats.fp8 import ceil_div
+
+QUANTIZE_TILE_TOKENS = 16
+SUM_TILE = 256
+
+
+class Variant(NamedTuple):
+    decode: bool  # to float16, for GPUs that have no FP8 tensor cores
+    swap: bool
+    tile_tokens: int
+    tile_features: int
+    warps: int
+    stages: int
+
+    def constants(self) -> dict[str, int]:
+        return {
+            "DECODE": self.decode,
+            "SWAP": self.swap,
+            "TILE_TOKENS": self.tile_tokens,
+            "TILE_FEATURES": self.tile_features,
+        }
+
+    def options(self) -> dict[str, int]:
+        return {"num_warps": self.warps, "num_stages": self.stages}
+
+
+VARIANTS = {
+    "fp8-narrow": Variant(False, True, 16, 64, warps=4, stages=4),
+    "fp8-wide": Variant(False, False, 64, 128, warps=4, stages=3),
+    "fp16-narrow": Variant(True, True, 16, 64, warps=4, stages=4),
+    "fp16-wide": Variant(True, False, 64, 128, warps=4, stages=3),
+}
+
+
+class Gpu(NamedTuple):
+    has_fp8_tensor_cores: bool
+    sm_count: int
+
+
+@cache
+def describe(device: torch.device) -> Gpu:
+    if device.type == "cpu":  # the interpreter, which should take every path
+        return Gpu(has_fp8_tensor_cores=True, sm_count=4)
+    properties = torch.cuda.get_device_properties(device)
+    has_fp8 = not torch.version.hip and (properties.major, properties.minor) >= (8, 9)
+    return Gpu(has_fp8, properties.multi_processor_count)
+
+
+def choose_variant(gpu: Gpu, tokens: int, dtype: torch.dtype) -> str:
+    # FP8 tensor cores sum too coarsely for a float32 result.
+    operands = "fp8" if gpu.has_fp8_tensor_cores and dtype != torch.float32 else "fp16"
+    return f"{operands}-{'narrow' if tokens <= 32 else 'wide'}"
+
+
+def choose_groups_per_split(gpu: Gpu, tiles: int, groups: int) -> int:
+    """Splits the depth where the tiles alone would leave the GPU idle."""
+    splits = max(1, min(2 * gpu.sm_count // tiles, groups // 4))
+    return ceil_div(groups, splits)
+
+
+def quantize(x: Tensor, lead: int, pow2: bool, variant: str = "") -> tuple[Tensor, Tensor]:
+    codes, scales = empty_activations(x, lead)
+    groups, pitch = scales.shape
+    if scales.numel():
+        with torch.cuda.device_of(x):
+            quantize_kernel[(groups * ceil_div(pitch, QUANTIZE_TILE_TOKENS),)](
+                *(x, codes, scales, x.shape[0], pitch, x.shape[1], groups, *x.stride(), lead),
+                POW2=pow2,
+                TILE_TOKENS=QUANTIZE_TILE_TOKENS,
+            )
+    return codes, scales
+
+
+def gemm(
+    codes: Tensor,
+    scales: Tensor,
+    weight: Tensor,
+    weight_scales: Tensor,
+    dtype: torch.dtype,
+    variant: str = "",
+) -> Tensor:
+    (tokens, depth), features, (groups, pitch) = codes.shape, weight.shape[0], scales.shape
+    out = codes.new_empty((tokens, features), dtype=dtype)
+    if not out.numel():
+        return out
+
+    gpu = describe(codes.device)
+    config = VARIANTS[variant or choose_variant(gpu, tokens, dtype)]
+    tiles = ceil_div(tokens, config.tile_tokens) * ceil_div(features, config.tile_features)
+    groups_per_split = choose_groups_per_split(gpu, tiles, groups)
+    splits = ceil_div(groups, groups_per_split)
+    partials = out if splits == 1 else out.new_empty((splits, *out.shape), dtype=torch.float32)
+    scale_rows, scale_columns = weight_scales.shape
+    with torch.cuda.device_of(codes):
+        gemm_kernel[tiles, splits](
+            *(codes, scales, weight, weight_scales, partials),
+            *(tokens, pitch, features, depth, groups_per_split),
+            scale_row_stride=scale_columns,
+            scale_group_stride=int(scale_columns > 1),
+            PER_CHANNEL=scale_rows == features,
+            **config.constants(),
+            **config.options(),
+        )
+        if splits > 1:
+            sum_splits_kernel[(ceil_div(out.numel(), SUM_TILE),)](
+                partials, out, out.numel(), splits, TILE=SUM_TILE
+            )
+    return out

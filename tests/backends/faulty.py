@@ -1,0 +1,60 @@
+"""Backends with planted faults. The start-up check imports them in its subprocess."""
+
+import ctypes
+import os
+import time
+from pathlib import Path
+
+import torch
+
+from blockfp8.backends.base import Backend, Ops
+from blockfp8.backends.reference import Reference
+
+
+def _quantize(x, lead, pow2, variant=""):
+    codes, scales = Reference.ops.quantize(x, lead, pow2)
+    if variant == "rounds badly":
+        codes[codes == 0x3A] = 0x39
+    return codes, scales
+
+
+def _gemm(codes, scales, weight, weight_scales, dtype, variant=""):
+    if log := os.environ.get("FAULTY_CALL_LOG"):
+        Path(log).touch()
+    if variant == "crashes":
+        ctypes.string_at(0)
+    if variant == "hangs":
+        time.sleep(600)
+    if variant == "raises":
+        raise RuntimeError("an illegal memory access\nand a long explanation")
+    if variant == "runs out of memory":
+        raise torch.OutOfMemoryError
+    if variant == "misplaces scales":
+        weight_scales = weight_scales.flip(0)
+    result = Reference.ops.gemm(codes, scales, weight, weight_scales, dtype)
+    out = torch.empty_like(result)
+    written = slice(-1 if variant == "skips a row" else None)
+    out[written] = result[written]
+    return out
+
+
+class Faulty(Backend):
+    name = "faulty"
+    ops = Ops(name)
+    ops.implement(_quantize, _gemm)
+
+    def __init__(self, *variants):
+        self._variants = variants
+
+    def variants(self, device):
+        return list(self._variants)
+
+    def needs_startup_check(self, device):
+        return True
+
+
+class CannotStart(Faulty):
+    def __init__(self, *variants):
+        if not variants:  # as the subprocess builds it
+            raise RuntimeError("all devices are busy")
+        super().__init__(*variants)

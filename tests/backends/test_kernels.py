@@ -1,0 +1,123 @@
+"""Every kernel variant that runs here, against the oracle."""
+
+import pytest
+import torch
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from blockfp8.formats.fp8 import FP8, FP8Tensor, quantize
+from tests import oracle
+from tests.targets import dtypes_of, each_backend, each_native_backend, each_variant, same_bits
+
+few = settings(max_examples=12)
+
+
+def run(backend, device, variant, x, weight, lead=0, pow2=False):
+    packed = [tensor.to(device) for tensor in backend.pack(weight)]
+    y = backend.ops.linear(x.to(device), *packed, lead, pow2, variant)
+    return y[:, : len(weight.values)].cpu()
+
+
+@each_variant
+@pytest.mark.parametrize("pow2", [False, True])
+def test_the_quantizer_rounds_every_bfloat16_as_the_oracle(backend, device, variant, pow2):
+    x = oracle.every_finite_bfloat16()
+    got = backend.ops.quantize(x.to(device), 0, pow2, variant)
+    assert all(map(same_bits, got, oracle.quantizer_output(x, 0, pow2)))
+
+
+@each_variant
+@few
+@given(
+    tokens=st.integers(0, 20),
+    columns=st.integers(1, 400),
+    lead=st.integers(0, 127),
+    steps=st.tuples(st.integers(1, 2), st.integers(1, 2)),
+    data=st.data(),
+)
+def test_the_quantizer_on_any_layout(backend, device, variant, tokens, columns, lead, steps, data):
+    dtype = data.draw(st.sampled_from(dtypes_of(backend)))
+    x = oracle.uneven(tokens, columns + 1, dtype).to(device)[:: steps[0], 1 :: steps[1]]
+    got = backend.ops.quantize(x, lead, False, variant)
+    assert all(map(same_bits, got, oracle.quantizer_output(x, lead, False)))
+
+
+@each_variant
+@few
+@given(
+    tokens=st.integers(1, 40),
+    features=st.integers(1, 300),
+    depth=st.integers(1, 400),
+    lead=st.sampled_from([0, 0, 64, 5]),
+    block=st.sampled_from([(128, 128), (1, 128), (1, -1)]),
+    dtype=st.sampled_from(list(oracle.TOLERANCE)),
+)
+@example(tokens=270, features=70, depth=130, lead=0, block=(128, 128), dtype=torch.float32)
+@example(tokens=2, features=40, depth=1300, lead=0, block=(128, 128), dtype=torch.float32)
+def test_products(backend, device, variant, tokens, features, depth, lead, block, dtype):
+    if backend.declines(block, dtype):
+        block, dtype = (128, 128), torch.bfloat16
+    x = oracle.uneven(tokens, depth, dtype)
+    weight = quantize(oracle.uneven(features, lead + depth), block, False)
+    got = run(backend, device, variant, x, weight, lead)
+    limit = oracle.TOLERANCE[dtype]
+    if device.type == "cuda" and backend.uses_fp8_tensor_cores(variant):
+        limit = oracle.TOLERANCE[torch.bfloat16]
+    assert got.dtype == dtype
+    assert oracle.error(got, oracle.linear(x, weight, lead=lead)) <= limit
+
+
+@each_variant
+@pytest.mark.parametrize("tokens", [1, 2, 3, 4, 16])
+def test_all_254_finite_codes_decode_exactly(backend, device, variant, tokens):
+    finite = torch.tensor([code for code in range(256) if code & 127 != 127], dtype=torch.uint8)
+    codes = torch.stack([finite.roll(7 * column) for column in range(16)], dim=1)
+    weight = FP8Tensor(codes.view(FP8), torch.ones(2, 1))
+    x = torch.eye(16, dtype=torch.bfloat16)[:tokens]
+    got = run(backend, device, variant, x, weight, pow2=True)
+    assert torch.equal(got.double(), torch.from_numpy(oracle.decode(codes.numpy())).T[:tokens])
+
+
+@each_variant
+@pytest.mark.parametrize("pow2", [False, True])
+def test_nan_and_infinity_spoil_their_own_rows_only(backend, device, variant, pow2):
+    x = oracle.uneven(7, 200, torch.bfloat16)
+    weight = quantize(oracle.uneven(70, 200), (128, 128), False)
+    clean = run(backend, device, variant, x, weight, pow2=pow2)
+    x[1, 0], x[6, 199] = torch.nan, -torch.inf
+    got = run(backend, device, variant, x, weight, pow2=pow2)
+    assert not got[[1, 6]].isfinite().any()
+    assert torch.equal(got[[0, 2, 3, 4, 5]], clean[[0, 2, 3, 4, 5]])
+
+
+@each_backend
+@pytest.mark.parametrize("tokens", [0, 5])
+def test_opcheck(backend, device, tokens):
+    x = oracle.uneven(tokens, 200, torch.bfloat16).to(device)
+    packed = backend.pack(quantize(oracle.uneven(70, 203).to(device), (128, 128), False))
+    activations = backend.ops.quantize(x, 3, False)
+    torch.library.opcheck(backend.ops.quantize, (x, 3, False))
+    torch.library.opcheck(backend.ops.gemm, (*activations, *packed, x.dtype))
+    torch.library.opcheck(backend.ops.linear, (x, *packed, 3, False))
+
+
+@each_native_backend
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda x, codes, scales: (x[0], codes, scales),
+        lambda x, codes, scales: (x.long(), codes, scales),
+        lambda x, codes, scales: (x[:, :128], codes, scales),
+        lambda x, codes, scales: (x, codes[:, :200], scales),
+        lambda x, codes, scales: (x, codes[:251], scales),
+        lambda x, codes, scales: (x, codes.view(torch.int8), scales),
+        lambda x, codes, scales: (x, codes, scales[:1]),
+        lambda x, codes, scales: (x, codes, scales.half()),
+        lambda x, codes, scales: (x, codes, scales.T),
+    ],
+)
+def test_native_ops_refuse_bad_arguments(backend, device, spoil):
+    x = torch.ones(2, 256, dtype=torch.bfloat16, device=device)
+    packed = backend.pack(quantize(torch.ones(256, 256, device=device), (128, 128), False))
+    with pytest.raises(RuntimeError, match=r"must|not|padded"):
+        backend.ops.linear(*spoil(x, *packed), 0, False)

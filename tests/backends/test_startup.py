@@ -1,0 +1,81 @@
+"""The start-up check, on kernels that are wrong, that crash and that hang."""
+
+import pytest
+import torch
+
+from blockfp8.backends import isolation, selection
+from blockfp8.backends.startup import startup_fault
+from blockfp8.measure.verify import verify
+from tests.backends.faulty import CannotStart, Faulty
+
+pytestmark = pytest.mark.slow
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+
+
+@pytest.fixture
+def choose_with(monkeypatch):
+    def choose(backend, name=None):
+        monkeypatch.setattr(selection, "BACKENDS", {backend.name: backend, **selection.BACKENDS})
+        return selection.choose(CPU, (128, 128), torch.bfloat16, name)
+
+    return choose
+
+
+def test_each_kind_of_fault_is_found_and_hides_no_other_variant(monkeypatch):
+    monkeypatch.setattr(isolation, "CASE_SECONDS", 15)
+    expected = {
+        "misplaces scales": "over the limit",
+        "rounds badly": "codes differ",
+        "skips a row": "the error is nan",
+        "raises": "an illegal memory access",
+        "crashes": "crashed (Segmentation fault)",
+        "hangs": "did not finish in 15 s",
+    }
+    *faulty, sound = isolation.check_isolated(Faulty(*expected, "sound"), CPU, "short_cases")
+    assert [verdict.variant for verdict in faulty] == list(expected)
+    for verdict in faulty:
+        assert expected[verdict.variant] in verdict.fault
+    assert sound.fault is None and len(sound.errors) == 3
+
+
+def test_a_backend_that_fails_is_dropped_with_one_warning(choose_with, caplog):
+    backend = Faulty("sound", "misplaces scales")
+    for _ in range(2):
+        choice = choose_with(backend)
+        assert choice.backend.name == "cpu"
+        assert "start-up check (misplaces scales" in choice.passed_over["faulty"]
+    assert caplog.text.count("Not using blockfp8's faulty backend") == 1
+
+
+def test_a_backend_that_the_user_named_is_never_swapped(choose_with, tmp_path):
+    with pytest.raises(ValueError, match=r"faulty backend cannot be used.*Segmentation fault"):
+        choose_with(Faulty("crashes"), name="faulty")
+    assert not list(tmp_path.rglob("*.json")), "a crash is checked again at the next start"
+
+
+def test_the_verdict_is_cached_until_verify_replaces_it(tmp_path, monkeypatch):
+    assert startup_fault(Faulty("rounds badly"), CPU)
+    ran = tmp_path / "ran"
+    monkeypatch.setenv("FAULTY_CALL_LOG", str(ran))
+    assert startup_fault(Faulty("sound"), CPU)
+    assert not ran.exists()
+
+    assert [finding.status for finding in verify([Faulty("sound")])] == ["passed"]
+    assert ran.exists()
+    assert startup_fault(Faulty("rounds badly"), CPU) is None
+
+
+@pytest.mark.parametrize(
+    ("backend", "cause"),
+    [(CannotStart("sound"), "all devices are busy"), (Faulty("runs out of memory"), "memory")],
+)
+def test_a_check_that_cannot_run_warns_and_goes_on(choose_with, caplog, tmp_path, backend, cause):
+    assert choose_with(backend).backend is backend
+    assert "unchecked" in caplog.text and cause in caplog.text
+    assert not list(tmp_path.rglob("*.json"))

@@ -1,0 +1,102 @@
+"""The Triton kernels, with no GPU: run by the interpreter, and compiled for each target."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from blockfp8.backends.triton import kernels, launch
+from tests.paths import ROOT
+
+# The target, its shared memory for one program, and its FP8 and float16 matrix instructions.
+TARGETS = {
+    "sm80": (GPUTarget("cuda", 80, 32), 163, None, "mma.sync.aligned.m16n8k16.row.col.f32.f16"),
+    "sm89": (GPUTarget("cuda", 89, 32), 99, ".f32.e4m3.e4m3", ".f32.f16.f16"),
+    "sm90": (GPUTarget("cuda", 90, 32), 227, "k32.f32.e4m3.e4m3", "k16.f32.f16.f16"),
+    "sm100": (GPUTarget("cuda", 100, 32), 227, "kind::f8f6f4", "kind::f16"),
+    "sm120": (GPUTarget("cuda", 120, 32), 99, ".f32.e4m3.e4m3", ".f32.f16.f16"),
+    "gfx942": (GPUTarget("hip", "gfx942", 64), 64, None, "v_mfma_f32"),
+}
+each_target = pytest.mark.parametrize("name", TARGETS)
+
+
+def compile_for(name, kernel, pointers, constants, **options):
+    signature = {
+        argument: "constexpr" if argument in constants else pointers.get(argument, "i32")
+        for argument in kernel.arg_names
+    }
+    # As at run time, where this is what lets loads be pipelined through shared memory.
+    aligned = {
+        (index,): [["tt.divisibility", 16]]
+        for index, argument in enumerate(kernel.arg_names)
+        if argument in pointers or argument == "depth"
+    }
+    source = ASTSource(kernel, signature, constants, aligned)
+    compiled = triton.compile(source, target=TARGETS[name][0], options=options)
+    return compiled.asm.get("ptx") or compiled.asm["amdgcn"], compiled.metadata.shared
+
+
+@pytest.mark.slow
+def test_the_kernel_and_layer_tests_pass_under_the_interpreter():
+    # Triton reads the setting as kernels are defined, so the two modes cannot share a process.
+    tests = ["tests/backends/test_kernels.py", "tests/ops/test_linear.py"]
+    result = subprocess.run(
+        [sys.executable, "-m", "pytest", "-q", "-x", "-k", "triton-cpu", *tests],
+        cwd=ROOT,
+        env=os.environ | {"TRITON_INTERPRET": "1"},
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stdout  # selecting no test is a failure too
+
+
+@pytest.mark.slow
+@each_target
+@pytest.mark.parametrize("per_channel", [False, True])
+def test_every_gemm_compiles_to_matrix_instructions_and_fits(name, per_channel):
+    _, shared_kib, fp8_instruction, fp16_instruction = TARGETS[name]
+    pointers = {"codes": "*u8", "weight": "*u8", "out": "*bf16"}
+    pointers |= {"scales": "*fp32", "weight_scales": "*fp32"}
+    for variant in launch.VARIANTS.values():
+        if instruction := fp16_instruction if variant.decode else fp8_instruction:
+            constants = {"PER_CHANNEL": per_channel, **variant.constants()}
+            code, shared = compile_for(
+                name, kernels.gemm_kernel, pointers, constants, **variant.options()
+            )
+            assert instruction in code, variant
+            assert shared <= shared_kib * 1024, variant
+
+
+@pytest.mark.slow
+@each_target
+def test_the_quantizer_compiles_with_exact_divisions(name):
+    pointers = {"x": "*bf16", "codes": "*u8", "scales": "*fp32"}
+    constants = {"POW2": True, "TILE_TOKENS": launch.QUANTIZE_TILE_TOKENS}
+    code, _ = compile_for(name, kernels.quantize_kernel, pointers, constants)
+    assert ("v_div_fixup_f32" if name == "gfx942" else "div.rn.f32") in code
+    assert "div.full" not in code and "div.approx" not in code
+
+
+@pytest.mark.slow
+@each_target
+def test_the_sum_of_splits_compiles_without_atomics(name):
+    pointers = {"partials": "*fp32", "out": "*bf16"}
+    code, _ = compile_for(name, kernels.sum_splits_kernel, pointers, {"TILE": launch.SUM_TILE})
+    assert "atom" not in code
+
+
+@pytest.mark.parametrize("tokens", [1, 64, 4096])
+def test_fp8_tensor_cores_are_chosen_where_they_exist_and_are_exact_enough(tokens):
+    def decodes(has_fp8, dtype):
+        return launch.VARIANTS[
+            launch.choose_variant(launch.Gpu(has_fp8, 132), tokens, dtype)
+        ].decode
+
+    assert not decodes(True, torch.bfloat16)
+    assert decodes(True, torch.float32)
+    assert decodes(False, torch.bfloat16)

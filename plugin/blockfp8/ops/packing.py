@@ -1,0 +1,87 @@
+"""Turns a weight into plain tensors for a backend, and a recipe that runs them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from blockfp8.backends.base import Backend, Packed
+from blockfp8.formats.fp8 import FP8, GROUP, WEIGHT_BLOCK, FP8Tensor, grid_shape
+from blockfp8.formats.grid import cover
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where a layer's real inputs and outputs lie in its padded weight. Holds no tensor."""
+
+    lead: int  # padding before the first input
+    outputs: tuple[tuple[int, int], ...]  # the runs of rows that are not padding
+
+    def multiply(
+        self, backend: Backend, x: Tensor, packed: Packed, bias: Tensor | None, pow2: bool
+    ) -> Tensor:
+        rows = x if x.dim() == 2 else x.reshape(-1, x.shape[-1])
+        y = backend.ops.linear(rows, packed.codes, packed.scales, self.lead, pow2)
+        if self.outputs != ((0, packed.codes.shape[0]),):
+            y = torch.cat([y[:, start:end] for start, end in self.outputs], dim=1)
+        if bias is not None:
+            y = y.add_(bias)
+        return y if x.dim() == 2 else y.view(*x.shape[:-1], y.shape[1])
+
+
+class Shard(NamedTuple):
+    """Some rows of a weight in 128x128 blocks, which may start and end inside a block."""
+
+    values: Tensor
+    scales: Tensor  # the grid of the whole weight
+    first_row: int
+
+
+def join_shards(shards: Sequence[Shard], first_column: int) -> tuple[FP8Tensor, Placement]:
+    """Stacks shards, each padded with zeros to its own blocks, so that no value is requantized."""
+    columns = shards[0].values.shape[1]
+    across = cover(first_column, columns)
+    scales, starts, top = [], [], 0
+    for shard in shards:
+        down = cover(shard.first_row, len(shard.values))
+        scales.append(shard.scales[down.blocks, across.blocks])
+        starts.append(top + down.lead)
+        top += down.lead + len(shard.values) + down.trail
+
+    rows = starts[-1] + len(shards[-1].values)
+    codes = shards[0].values.new_zeros((rows, across.lead + columns), dtype=torch.uint8)
+    outputs: list[tuple[int, int]] = []
+    for shard, start in zip(shards, starts, strict=True):
+        end = start + len(shard.values)
+        codes[start:end, across.lead :] = shard.values.view(torch.uint8)
+        adjoins = outputs and outputs[-1][1] == start
+        outputs.append((outputs.pop()[0] if adjoins else start, end))
+    weight = FP8Tensor(codes.view(FP8), torch.cat(scales).to(codes.device))
+    return weight, Placement(across.lead, tuple(outputs))
+
+
+def regrid(weight: FP8Tensor) -> FP8Tensor:
+    """The same weight in a block size that backends pack. Scales are repeated, never changed."""
+    height, width = weight.block
+    if height not in (1, GROUP, -1) or width not in (GROUP, -1):
+        raise ValueError(
+            f"a weight in blocks of {weight.block} cannot be multiplied: blocks must be "
+            f"1, {GROUP} or -1 rows high and {GROUP} or -1 columns wide"
+        )
+    if height == 1:
+        return weight
+    scales = weight.scales.expand(grid_shape(weight.values.shape, WEIGHT_BLOCK))
+    return FP8Tensor(weight.values, scales, WEIGHT_BLOCK)
+
+
+def check_values(values: Tensor, name: str) -> None:
+    """Kernels that decode with bit moves would read e4m3's NaN as 480."""
+    if values.numel() and (values.view(torch.uint8) | 0x80).max() == 0xFF:
+        raise ValueError(f"{name} holds NaN or infinity")
+
+
+def check_scales(scales: Tensor, name: str) -> None:
+    if not (scales.isfinite() & (scales >= 0)).all():
+        raise ValueError(f"{name} holds a negative, infinite or NaN scale")

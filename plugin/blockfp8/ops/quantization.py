@@ -1,0 +1,37 @@
+import torch
+from torch import Tensor
+
+from blockfp8.backends.selection import choose
+from blockfp8.formats import fp8
+from blockfp8.formats.fp8 import ACTIVATION_BLOCK, FP8, REAL_DTYPES, WEIGHT_BLOCK, Block, FP8Tensor
+
+
+# torch.compile would fuse the definition's steps and could round them otherwise.
+@torch.library.custom_op("blockfp8::quantize", mutates_args=())
+def _quantize(x: Tensor, height: int, width: int, pow2: bool) -> tuple[Tensor, Tensor]:
+    if (height, width) != ACTIVATION_BLOCK:
+        quantized = fp8.quantize(x, (height, width), pow2)
+        return quantized.values, quantized.scales.contiguous()
+    rows = x.flatten(0, -2)
+    backend = choose(x.device, WEIGHT_BLOCK, x.dtype, name=None).backend
+    codes, scales = backend.ops.quantize(rows, 0, pow2)
+    values = codes[:, : x.shape[-1]].contiguous().view(FP8).view(x.shape)
+    return values, scales[:, : len(rows)].T.contiguous().view(*x.shape[:-1], len(scales))
+
+
+@_quantize.register_fake
+def _(x: Tensor, height: int, width: int, pow2: bool) -> tuple[Tensor, Tensor]:
+    grid = fp8.grid_shape(x.shape, (height, width))
+    return x.new_empty(x.shape, dtype=FP8), x.new_empty(grid, dtype=torch.float32)
+
+
+def quantize(x: Tensor, block: Block = WEIGHT_BLOCK, pow2: bool = False) -> FP8Tensor:
+    """Quantizes the last two axes of `x` with one scale for each `block`; -1 spans an axis.
+
+    With `pow2`, scales are rounded up to powers of two (UE8M0).
+    """
+    fp8.check_tensor("x", x, REAL_DTYPES)
+    block = fp8.check_block(block)
+    fp8.grid_shape(x.shape, block)
+    values, scales = _quantize(x.detach(), *block, pow2)
+    return FP8Tensor(values, scales, block)

@@ -1,0 +1,59 @@
+import pytest
+import torch
+
+import blockfp8
+from blockfp8.backends.selection import local_devices
+from tests import oracle
+from tests.targets import same_bits
+
+each_block = pytest.mark.parametrize("block", [(128, 128), (1, 128), (1, -1), (-1, -1)], ids=str)
+
+
+@each_block
+@pytest.mark.parametrize("device", local_devices(), ids=str)
+@pytest.mark.parametrize("dtype", oracle.TOLERANCE, ids=str)
+@pytest.mark.parametrize("pow2", [False, True])
+def test_each_matrix_of_a_batch_matches_the_oracle(device, block, dtype, pow2):
+    x = oracle.uneven(200, 2 * 130, dtype).to(device).T.unflatten(0, (2, 130))
+    got = blockfp8.quantize(x, block, pow2)
+    assert got.block == block
+    for index, matrix in enumerate(x):
+        codes, scales = oracle.quantize(matrix, block, pow2)
+        assert same_bits(got.values[index], codes)
+        assert same_bits(got.scales[index], scales)
+
+
+@each_block
+@pytest.mark.parametrize("shape", [(0, 200), (3, 0), (0, 3, 200)], ids=str)
+def test_empty_tensors(block, shape):
+    assert blockfp8.quantize(torch.empty(shape), block).dequantize().shape == shape
+
+
+@each_block
+def test_compiling_changes_no_bit(block):
+    x = oracle.uneven(5, 200)
+    torch.compiler.reset()
+    compiled = torch.compile(blockfp8.quantize, fullgraph=True, backend="aot_eager")
+    assert same_bits(compiled(x, block).dequantize(), blockfp8.quantize(x, block).dequantize())
+    torch.library.opcheck(torch.ops.blockfp8.quantize, (x, *block, False))
+
+
+def test_the_input_is_left_alone():
+    x = torch.nn.Parameter(oracle.uneven(128, 128))
+    before = x.clone()
+    assert not blockfp8.quantize(x).scales.requires_grad
+    assert torch.equal(x, before)
+
+
+@pytest.mark.parametrize(
+    ("x", "block", "error", "message"),
+    [
+        (torch.ones(4, 4).long(), (128, 128), TypeError, "not torch.int64"),
+        (torch.ones(4), (1, 128), ValueError, "two axes"),
+        (torch.ones(4, 4), (1, -2), ValueError, "block must be"),
+        (torch.ones(4, 4), (1, 2, 3), ValueError, "block must be"),
+    ],
+)
+def test_bad_input_is_a_clear_error(x, block, error, message):
+    with pytest.raises(error, match=message):
+        blockfp8.quantize(x, block)

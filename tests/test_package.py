@@ -1,0 +1,33 @@
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import blockfp8
+
+
+def python(code):
+    return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+
+
+def test_importing_the_package_or_its_command_loads_no_torch():
+    assert python("import sys, blockfp8.cli; print('torch' in sys.modules)").stdout == "False\n"
+
+
+def test_backends_are_listed_best_first():
+    names = blockfp8.available_backends()
+    assert names == [name for name in ("cutlass", "triton", "cpu", "reference") if name in names]
+    assert names[-2:] == ["cpu", "reference"]
+    assert ("triton" in names) == torch.cuda.is_available()
+
+
+@pytest.mark.slow
+def test_a_missing_library_is_said_once_with_its_command():
+    result = python(
+        "import sys, torch, blockfp8; sys.modules['blockfp8._cpu'] = None\n"
+        "for _ in range(2): print(blockfp8.Linear(blockfp8.quantize(torch.ones(4, 4))).backend)\n"
+        "print('vllm' in sys.modules)"
+    )
+    assert result.stdout.split() == ["reference", "reference", "False"]
+    assert result.stderr.count("`make install` builds it") == 1

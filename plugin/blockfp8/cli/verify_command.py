@@ -1,0 +1,32 @@
+from dataclasses import asdict
+from pathlib import Path
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from blockfp8.backends.selection import BACKENDS
+from blockfp8.cli.report import write_report
+from blockfp8.measure.verify import verify
+
+STYLES = {"passed": "green", "failed": "bold red", "absent": "dim"}
+
+
+def run(json_file: Path | None) -> int:
+    console = Console()
+    table = Table("backend", "device", "variant", "cases", "worst error", "result", box=None)
+    findings = []
+    with console.status("Checking kernels") as status:
+        for finding in verify(BACKENDS.values()):
+            findings.append(finding)
+            status.update(f"Checked {finding.backend} {finding.variant}")
+            errors = finding.errors.values()
+            result = ": ".join(filter(None, [finding.status, finding.reason]))
+            table.add_row(
+                *(finding.backend, finding.device, finding.variant),
+                *((str(len(errors)), f"{max(errors):.1e}") if errors else ("", "")),
+                Text(result, STYLES[finding.status]),
+            )
+    console.print(table)
+    write_report(json_file, "verify", findings=[asdict(finding) for finding in findings])
+    return int(any(finding.status == "failed" for finding in findings))

@@ -1,0 +1,1 @@
+"""Checks and times the kernels. Needs only torch and Triton."""

@@ -1,0 +1,30 @@
+import json
+
+import pytest
+from typer.testing import CliRunner
+
+from blockfp8.cli import app
+from blockfp8.measure import bench, peers, timing
+
+
+def test_the_report_is_consistent_and_survives_a_failing_peer(monkeypatch, tmp_path):
+    def broken(x):
+        raise RuntimeError("no kernel [for] this card")
+
+    for device in "cpu", "cuda":
+        monkeypatch.setitem(bench.SHAPES, device, [(256, 384)])
+        monkeypatch.setitem(bench.TOKEN_COUNTS, device, [1, 9])
+    monkeypatch.setattr(peers, "ROTATION_BYTES", 1 << 20)
+    monkeypatch.setattr(timing, "ROUNDS", 1)
+    monkeypatch.setattr(bench, "peers", lambda weight: peers.peers(weight) | {"broken": broken})
+
+    result = CliRunner().invoke(app, ["bench", "--json", str(tmp_path / "report.json")])
+    assert result.exit_code == 0, result.exception
+    assert "broken could not run: no kernel [for] this card" in result.output
+    assert all(column in result.output for column in ("µs", "TFLOPS", "GB/s", "ceiling", "bf16"))
+
+    rows = json.loads((tmp_path / "report.json").read_text())["measurements"]
+    assert {row["tokens"] for row in rows} == {1, 9}
+    for row in rows:
+        assert row["tflops"] * row["seconds"] == pytest.approx(2 * row["tokens"] * 256 * 384 / 1e12)
+        assert "bf16" in row["speedups"] and "broken" not in row["speedups"]

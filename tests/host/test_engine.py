@@ -1,16 +1,15 @@
 """Small random models in a real engine, against the same models in transformers."""
 
-from contextlib import contextmanager
-
 import pytest
 import torch
+
+from tests.engine import VOCABULARY, engine, logprob_errors
 
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.skipif(torch.cuda.is_available(), reason="vLLM runs on the GPU"),
 ]
 
-VOCABULARY = 256
 SIZES = {"hidden_size": 64, "num_attention_heads": 4, "num_hidden_layers": 2}
 GROUPED = {"num_key_value_heads": 2, "head_dim": 32, "intermediate_size": 128}
 MODELS = {
@@ -21,11 +20,6 @@ MODELS = {
 }
 
 
-@pytest.fixture(autouse=True)
-def _in_process(monkeypatch):
-    monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
-
-
 def save_model(folder, kind, **changes):
     from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -34,43 +28,6 @@ def save_model(folder, kind, **changes):
     model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
     model.save_pretrained(folder)
     return model
-
-
-@contextmanager
-def engine(folder, **changes):
-    from vllm import LLM
-    from vllm.distributed import cleanup_dist_env_and_memory
-
-    settings = {
-        "dtype": "float32",
-        "max_model_len": 256,
-        "max_num_batched_tokens": 64,  # so that prompts come in chunks, beside decodes
-        "max_num_seqs": 4,
-        "kv_cache_memory_bytes": 2**23,
-    }
-    llm = LLM(str(folder), skip_tokenizer_init=True, **settings | changes)
-    try:
-        yield llm
-    finally:
-        llm.llm_engine.engine_core.shutdown()
-        cleanup_dist_env_and_memory()
-
-
-def logprob_errors(llm, model):
-    """How far the logprob of each prompt token and each sampled token is from transformers'."""
-    from vllm import SamplingParams
-
-    prompts = [torch.randint(VOCABULARY, (length,)).tolist() for length in (2, 150, 41)]
-    options = SamplingParams(max_tokens=6, ignore_eos=True, logprobs=0, prompt_logprobs=0, seed=0)
-    errors = []
-    for result in llm.generate(prompts, options, use_tqdm=False):
-        tokens = torch.tensor([*result.prompt_token_ids, *result.outputs[0].token_ids])
-        steps = [*result.prompt_logprobs[1:], *result.outputs[0].logprobs]
-        got = [step[token].logprob for step, token in zip(steps, tokens[1:].tolist(), strict=True)]
-        with torch.no_grad():
-            want = model(tokens[None, :-1]).logits[0].log_softmax(-1).gather(1, tokens[1:, None])
-        errors.append(torch.tensor(got) - want.flatten())
-    return torch.cat(errors).abs()
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from functools import partial
 import pytest
 import torch
 
-from tests.server import serve
+from tests.server import MODEL
 
 pytestmark = [
     pytest.mark.slow,
@@ -16,25 +16,10 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning"),
 ]
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 COUNTING = "one, two, three, four,"
 REPEATING = "The cat sat on the mat. " * 5 + "The cat"
 END_OF_TURN = 2
-
-
-@pytest.fixture(scope="module")
-def server():
-    with serve(MODEL) as running:
-        yield running
-
-
-@pytest.fixture(scope="module")
-def client(server):
-    from openai import OpenAI
-
-    with OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0) as client:
-        yield client
 
 
 @pytest.fixture

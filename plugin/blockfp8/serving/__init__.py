@@ -1,0 +1,19 @@
+"""The vLLM quantization method."""
+
+import logging
+
+NAME = "blockfp8"
+
+
+def register() -> None:
+    """The `vllm.general_plugins` entry point. It runs in each of vLLM's processes."""
+    from vllm.model_executor.layers.quantization import register_quantization_config
+
+    from blockfp8.serving.config import BlockFp8Config
+
+    register_quantization_config(NAME)(BlockFp8Config)
+
+    # Our lines go where vLLM's do, in its format.
+    ours, vllm = logging.getLogger("blockfp8"), logging.getLogger("vllm")
+    ours.handlers, ours.propagate = vllm.handlers, vllm.propagate
+    ours.setLevel(vllm.level)

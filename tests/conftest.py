@@ -1,0 +1,34 @@
+import os
+
+# vLLM stays on loopback.
+os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
+# Tests share the cores with their subprocesses. OpenMP reads this as torch is imported.
+os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+
+import pytest
+import torch
+from hypothesis import settings
+
+from tests.server import MODEL, serve
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def server():
+    with serve(MODEL, "--quantization", "blockfp8") as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def client(server):
+    from openai import OpenAI
+
+    with OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0) as client:
+        yield client

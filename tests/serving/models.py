@@ -1,0 +1,74 @@
+"""Small checkpoints, and our quantization simulated in transformers. Both use the oracle."""
+
+import json
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests import oracle
+from tests.engine import VOCABULARY
+
+BLOCK = (128, 128)
+FP8_CONFIG = {
+    "quant_method": "fp8",
+    "fmt": "e4m3",
+    "activation_scheme": "dynamic",
+    "weight_block_size": [128, 128],
+}
+
+
+def block_linears(model):
+    return {
+        name: module
+        for name, module in model.named_modules()
+        if isinstance(module, torch.nn.Linear) and name != "lm_head"
+    }
+
+
+def random_model(kind, **changes):
+    """No width is a multiple of 128, so every fused part ends inside a block."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    sizes = {"hidden_size": 192, "intermediate_size": 320, "num_hidden_layers": 2, "head_dim": 48}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
+    tokens = {"vocab_size": VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+    config = AutoConfig.for_model(kind, **sizes | heads | tokens | changes)
+    model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    for module in block_linears(model).values():
+        module.weight.data = oracle.uneven(*module.weight.shape) * torch.rand(()).add(0.5) / 12
+        if module.bias is not None:
+            module.bias.data.normal_(std=0.2)
+    for name, weight in model.named_parameters():
+        if "norm" in name:  # with ones, many inputs would lie exactly between two codes
+            weight.data.uniform_(0.5, 1.5)
+    model.lm_head.weight.data.normal_(std=0.15)
+    return model
+
+
+def save_fp8(model, folder, unquantized=(), edit=lambda tensors: None, **config_changes):
+    """Writes the model in DeepSeek's format."""
+    model.save_pretrained(folder)
+    tensors = load_file(folder / "model.safetensors")
+    for name in block_linears(model).keys() - set(unquantized):
+        codes, scales = oracle.quantize(tensors[f"{name}.weight"], BLOCK)
+        tensors[f"{name}.weight"] = codes.view(torch.float8_e4m3fn)
+        tensors[f"{name}.weight_scale_inv"] = scales
+    edit(tensors)
+    save_file(tensors, folder / "model.safetensors")
+    config = json.loads((folder / "config.json").read_text())
+    config["quantization_config"] = FP8_CONFIG | config_changes
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+def simulate(model, unquantized=(), pow2=False):
+    """Rounds each linear layer's weight, and from now on its inputs."""
+
+    def round_input(module, inputs):
+        [x] = inputs
+        return oracle.rounded(x.flatten(0, -2), (1, 128), pow2).to(x.dtype).view_as(x)
+
+    for name, module in block_linears(model).items():
+        if name not in unquantized:
+            module.weight.data = oracle.rounded(module.weight.data, BLOCK).float()
+            module.register_forward_pre_hook(round_input)
+    return model

@@ -1,0 +1,165 @@
+"""Small random models in a real engine, against the same quantization in transformers."""
+
+import copy
+import logging
+import re
+
+import pytest
+import torch
+
+from tests.engine import engine, logprob_errors
+from tests.serving.models import random_model, save_fp8, simulate
+
+pytestmark = pytest.mark.slow
+
+K_PROJ = "model.layers.1.self_attn.k_proj"
+DOWN_PROJ = "model.layers.0.mlp.down_proj"
+
+
+def ours(folder, **changes):
+    return engine(folder, quantization="blockfp8", **changes)
+
+
+def distance(llm, model):
+    # A last-bit difference now and then tips an activation to the next code, and the rest of that
+    # prompt goes its own way. Hence short prompts, and the median.
+    return logprob_errors(llm, model, lengths=[2, 3] * 12).median()
+
+
+def assert_same_model(llm, model):
+    assert distance(llm, model) < 1e-4
+
+
+@pytest.fixture
+def log(caplog):
+    logger = logging.getLogger("blockfp8.serving")
+    logger.addHandler(caplog.handler)
+    yield caplog
+    logger.removeHandler(caplog.handler)
+
+
+@pytest.mark.parametrize(
+    ("kind", "code"),
+    [
+        ("qwen3", "auto"),
+        pytest.param("qwen2", "auto", id="with a bias"),
+        pytest.param("phi3", "auto", id="fused on disk"),
+        ("llama", "vllm"),
+        ("llama", "transformers"),
+    ],
+)
+def test_an_fp8_checkpoint(tmp_path, kind, code):
+    model = random_model(kind)
+    save_fp8(model, tmp_path)
+    with ours(tmp_path, model_impl=code) as llm:
+        assert_same_model(llm, simulate(model))
+
+
+def test_two_real_ranks(tmp_path):
+    # Rows are cut inside blocks. Columns are not, or each rank would round its part of a group.
+    model = random_model("qwen3", intermediate_size=256, head_dim=64)
+    save_fp8(model, tmp_path)
+    with ours(tmp_path, tensor_parallel_size=2) as llm:
+        assert_same_model(llm, simulate(model))
+
+
+def test_ue8m0_checkpoints_get_pow2_activation_scales(tmp_path):
+    model = random_model("qwen3")
+    save_fp8(model, tmp_path, scale_fmt="ue8m0")
+    with ours(tmp_path) as llm:
+        assert distance(llm, simulate(copy.deepcopy(model))) > 1e-2
+        assert_same_model(llm, simulate(model, pow2=True))
+
+
+def test_the_headers_say_what_is_fp8_whatever_the_skip_list_says(tmp_path):
+    model = random_model("qwen3")
+    save_fp8(model, tmp_path, unquantized=[DOWN_PROJ], modules_to_not_convert=["o_proj"])
+    with ours(tmp_path) as llm:
+        assert_same_model(llm, simulate(model, unquantized=[DOWN_PROJ]))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_quantizing_at_load(tmp_path, dtype, log):
+    model = random_model("qwen3")
+    for weight in model.parameters():
+        weight.data = weight.data.to(dtype).float()
+    copy.deepcopy(model).to(dtype).save_pretrained(tmp_path)
+    with ours(tmp_path) as llm:
+        assert_same_model(llm, simulate(model))
+    [line] = set(log.messages)
+    assert re.match(r"blockfp8: 8 linear layers on cpu\. They take .* and save", line)
+
+
+def test_the_user_names_a_backend(tmp_path, log):
+    model = random_model("qwen3")
+    save_fp8(model, tmp_path)
+    with ours(tmp_path, additional_config={"blockfp8": {"backend": "reference"}}) as llm:
+        assert_same_model(llm, simulate(model))
+    assert "8 linear layers on reference" in log.text
+
+
+def test_under_torch_compile(tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "cache"))
+    model = random_model("qwen3")
+    save_fp8(model, tmp_path)
+    with ours(tmp_path, compilation_config={"mode": 3}) as llm:
+        assert_same_model(llm, simulate(model))
+
+
+def test_reloading_weights_in_place(tmp_path):
+    first, second = random_model("qwen3"), random_model("qwen3")
+    save_fp8(first, tmp_path)
+    with ours(tmp_path) as llm:
+        save_fp8(second, tmp_path)
+        llm.collective_rpc("reload_weights")
+        assert_same_model(llm, simulate(second))
+
+
+def test_dummy_weights(tmp_path):
+    model = random_model("qwen3")
+    save_fp8(model, tmp_path)
+    with ours(tmp_path, load_format="dummy") as llm:
+        assert logprob_errors(llm, model).isfinite().all()
+
+
+@pytest.mark.parametrize(
+    "name", [f"{K_PROJ}.weight_scale_inv", f"{DOWN_PROJ}.weight_scale_inv", f"{K_PROJ}.weight"]
+)
+def test_a_tensor_that_never_arrives_is_named(tmp_path, name):
+    save_fp8(random_model("qwen3"), tmp_path, edit=lambda tensors: tensors.pop(name))
+    with pytest.raises(ValueError, match=f"{name} is missing"), ours(tmp_path):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"bakend": "cpu"}, "blockfp8.bakend: Extra inputs"),
+        ({"backend": "gpu"}, "blockfp8.backend: Input should be 'cutlass'"),
+        ({"backend": "cutlass"}, "cutlass backend"),
+    ],
+)
+def test_a_bad_option_stops_start_up(tmp_path, options, message):
+    save_fp8(random_model("qwen3"), tmp_path)
+    with (
+        pytest.raises(ValueError, match=message),
+        ours(tmp_path, additional_config={"blockfp8": options}),
+    ):
+        pass
+
+
+def test_without_the_flag_vllm_keeps_its_own_method(tmp_path):
+    from vllm.config import ModelConfig
+    from vllm.plugins import load_general_plugins
+
+    load_general_plugins()
+    save_fp8(random_model("qwen3"), tmp_path)
+    assert ModelConfig(str(tmp_path), skip_tokenizer_init=True).quantization == "fp8"
+    flagged = ModelConfig(str(tmp_path), skip_tokenizer_init=True, quantization="blockfp8")
+    assert flagged.quantization == "blockfp8"
+
+
+def test_another_quantization_is_refused_before_weights_load(tmp_path):
+    save_fp8(random_model("qwen3"), tmp_path, quant_method="awq", bits=4)
+    with pytest.raises(ValueError, match="quant_method='awq'"), ours(tmp_path):
+        pass

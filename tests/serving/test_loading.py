@@ -1,0 +1,157 @@
+"""vLLM's real layer classes, rank by rank in one process."""
+
+import pytest
+import torch
+
+from blockfp8.checkpoint.scheme import Scheme
+from tests import oracle
+
+pytestmark = pytest.mark.slow
+
+FP8 = torch.float8_e4m3fn
+each_source = pytest.mark.parametrize("source", ["fp8", "bf16"])
+
+
+@pytest.fixture(scope="module")
+def vllm_config(tmp_path_factory):
+    from vllm import distributed
+    from vllm.config import VllmConfig, set_current_vllm_config
+
+    config = VllmConfig()
+    with set_current_vllm_config(config):
+        store = tmp_path_factory.mktemp("group") / "store"
+        distributed.init_distributed_environment(1, 0, f"file://{store}", 0, "gloo")
+        distributed.initialize_model_parallel()
+        yield config
+    distributed.cleanup_dist_env_and_memory()
+
+
+@pytest.fixture
+def build(vllm_config, monkeypatch):
+    """Builds one of vLLM's linear classes as a rank of a group sees it."""
+    from vllm.distributed import get_tp_group
+    from vllm.model_executor.layers import linear
+
+    from blockfp8.serving.config import BlockFp8Config
+
+    def build(source, kind, *sizes, rank=0, ranks=1, **options):
+        monkeypatch.setattr(get_tp_group(), "rank_in_group", rank)
+        monkeypatch.setattr(get_tp_group(), "world_size", ranks)
+        config = BlockFp8Config(Scheme(pow2=True, skipped=()) if source == "fp8" else None)
+        config.packed_modules_mapping = {"fused": ["first", "second"]}
+        layer_class = getattr(linear, kind)
+        return layer_class(*sizes, bias=False, quant_config=config, prefix="m.fused", **options)
+
+    return build
+
+
+def load(layer, weight, *shard_id):
+    """Sends `weight` as the layer's checkpoint would hold it. Returns its rounded values."""
+    codes, scales = oracle.quantize(weight, (128, 128))
+    if layer.quant_config.scheme:
+        layer.weight_scale_inv.weight_loader(layer.weight_scale_inv, scales, *shard_id)
+        weight = codes.view(FP8)
+    layer.weight.weight_loader(layer.weight, weight, *shard_id)
+    return oracle.dequantize(codes, scales, (128, 128)).float()
+
+
+def served_weight(layer):
+    """Read out through the kernels: 448 quantizes to itself, with a scale of one."""
+    layer.quant_method.process_weights_after_loading(layer)
+    x = 448 * torch.eye(getattr(layer, "input_size_per_partition", layer.input_size))
+    return layer.quant_method.apply(layer, x).T / 448
+
+
+def assert_serves(layer, *parts):
+    torch.testing.assert_close(served_weight(layer), torch.cat(parts), rtol=3e-7, atol=0)
+
+
+def weights(*shapes):
+    return [oracle.uneven(*shape, torch.bfloat16) for shape in shapes]
+
+
+@each_source
+@pytest.mark.parametrize("ranks", [1, 2, 4])
+def test_qkv_with_heads_off_the_grid_and_replicated_keys(build, source, ranks):
+    whole = weights((4 * 96, 200), (2 * 96, 200), (2 * 96, 200))
+    for rank in range(ranks):
+        layer = build(source, "QKVParallelLinear", 200, 96, 4, 2, rank=rank, ranks=ranks)
+        q, k, v = (load(layer, weight, part) for weight, part in zip(whole, "qkv", strict=True))
+        kv_ranks = min(ranks, 2)
+        keys, values = (w.chunk(kv_ranks)[rank * kv_ranks // ranks] for w in (k, v))
+        assert_serves(layer, q.chunk(ranks)[rank], keys, values)
+
+
+@each_source
+@pytest.mark.parametrize(("depth", "ranks"), [(512, 8), (576, 3), (684, 2), (256, 1)])
+def test_row_parallel_shards_that_start_inside_a_block(build, source, depth, ranks):
+    [whole] = weights((200, depth))
+    for rank in range(ranks):
+        layer = build(source, "RowParallelLinear", depth, 200, rank=rank, ranks=ranks)
+        assert_serves(layer, load(layer, whole).chunk(ranks, dim=1)[rank])
+
+
+@each_source
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_parts_that_are_fused_on_disk_share_one_grid(build, source, ranks):
+    [whole] = weights((2 * 192, 130))
+    for rank in range(ranks):
+        layer = build(source, "MergedColumnParallelLinear", 130, [192, 192], rank=rank, ranks=ranks)
+        assert_serves(layer, *(part.chunk(ranks)[rank] for part in load(layer, whole).chunk(2)))
+
+
+@each_source
+def test_a_tuple_of_shard_ids_that_does_not_start_at_zero(build, source):
+    head, tail = weights((96, 130), (160 + 64, 130))
+    layer = build(source, "MergedColumnParallelLinear", 130, [96, 160, 64], rank=1, ranks=2)
+    parts = [load(layer, head, 0), *load(layer, tail, (1, 2)).split([160, 64])]
+    assert_serves(layer, *(part.chunk(2)[1] for part in parts))
+
+
+@each_source
+def test_vllms_own_padding_rows_are_zero(build, source):
+    layer = build(source, "MergedColumnParallelLinear", 130, [96, 8], padding_size=24)
+    parts = [load(layer, weight, part) for part, weight in enumerate(weights((96, 130), (8, 130)))]
+    assert_serves(layer, *parts, torch.zeros(24, 130))
+
+
+@each_source
+def test_a_replicated_layer(build, source):
+    layer = build(source, "ReplicatedLinear", 300, 130, rank=1, ranks=2)
+    assert_serves(layer, load(layer, *weights((130, 300))))
+
+
+@pytest.mark.parametrize(
+    ("parameter", "tensor", "message"),
+    [
+        ("weight_scale_inv", torch.ones(1, 2), r"m.second.weight_scale_inv has shape \[1, 2\]"),
+        ("weight_scale_inv", -torch.ones(2, 2), "m.second.weight_scale_inv holds a negative"),
+        ("weight_scale_inv", torch.ones(2, 2) / 0, "m.second.weight_scale_inv holds"),
+        ("weight_scale_inv", torch.ones(2, 2).int(), "m.second.weight_scale_inv is torch.int32"),
+        ("weight", torch.ones(192, 130).bfloat16(), "m.second.weight is torch.bfloat16"),
+        ("weight", torch.full((192, 130), torch.nan).to(FP8), "m.second.weight holds NaN"),
+    ],
+)
+def test_a_bad_tensor_is_refused_by_name(build, parameter, tensor, message):
+    layer = build("fp8", "MergedColumnParallelLinear", 130, [192, 192])
+    for part, weight in enumerate(weights((192, 130), (192, 130))):
+        load(layer, weight, part)
+    with pytest.raises(ValueError, match=message):
+        getattr(layer, parameter).weight_loader(getattr(layer, parameter), tensor, 1)
+        served_weight(layer)
+
+
+def test_fp8_weights_with_no_quantization_config_are_refused(build):
+    layer = build("bf16", "ReplicatedLinear", 128, 128)
+    with pytest.raises(ValueError, match="no quantization_config"):
+        layer.weight.weight_loader(layer.weight, torch.ones(128, 128).to(FP8))
+
+
+def test_a_packed_layer_holds_two_plain_parameters_and_takes_no_more_weights(build):
+    layer = build("bf16", "ReplicatedLinear", 256, 384)
+    load(layer, *weights((384, 256)))
+    served_weight(layer)
+    sizes = {name: parameter.nbytes for name, parameter in layer.named_parameters()}
+    assert sizes == {"weight": 384 * 256, "weight_scale_inv": 3 * 2 * 4}
+    with pytest.raises(RuntimeError, match="reload_weights"):
+        load(layer, *weights((384, 256)))

@@ -37,6 +37,18 @@ def test_rotary_embedding(native, pairs, is_neox, dtype):
     torch.testing.assert_close(fused, want)
 
 
+def test_rotary_embedding_of_a_slice_of_each_head(native):
+    cache, positions = torch.randn(50, 32), torch.randint(50, (7,))
+    turns = torch.complex(*cache.double()[positions].chunk(2, dim=1))
+    heads = torch.randn(7, 4, 12 + 32)
+    want = heads.clone()
+    want[..., 12:] = rotate_as_complex(heads[..., 12:].flatten(1), turns, False).view(7, 4, 32)
+
+    layers.rotary_embedding(positions, heads[..., 12:], None, 32, cache, False)
+
+    torch.testing.assert_close(heads, want)
+
+
 @pytest.mark.parametrize(
     ("position", "head_size", "rotated", "message"),
     [

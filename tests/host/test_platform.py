@@ -76,7 +76,9 @@ def test_a_worker_gets_its_own_process_only_to_bind_threads(monkeypatch, binding
         ({"head_size": 72}, "head_size"),
         ({"use_non_causal": True}, "non-causal"),
         ({"attn_type": "encoder_only"}, "encoder_only"),
-        ({"use_mla": True}, "MLA"),
+        ({"use_mla": True, "use_sparse": True}, "sparse"),
+        ({"use_mla": True, "has_sliding_window": True}, "sliding window"),
+        ({"use_mla": True, "kv_cache_dtype": "fp8"}, "kv_cache_dtype"),
     ],
 )
 def test_refuses_attention_by_name(needs, message):

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 HOST_ATTN = AttentionBackendEnum.register(
     "HOST_ATTN", "blockfp8.host.attention.HostAttentionBackend"
 )
+HOST_MLA = AttentionBackendEnum.register("HOST_MLA", "blockfp8.host.mla.HostMLABackend")
 
 
 class _AnyCpuPlatform(CpuPlatform):
@@ -82,11 +83,12 @@ class HostPlatform(CpuPlatform):
         attn_selector_config: "AttentionSelectorConfig",
         num_heads: int | None = None,
     ) -> str:
-        if selected_backend not in (None, HOST_ATTN):
-            raise ValueError(f"The host platform has only HOST_ATTN, not {selected_backend}")
-        problems = HOST_ATTN.get_class().validate_configuration(
+        backend = HOST_MLA if attn_selector_config.use_mla else HOST_ATTN
+        if selected_backend not in (None, backend):
+            raise ValueError(f"The host platform has only {backend.name}, not {selected_backend}")
+        problems = backend.get_class().validate_configuration(
             device_capability=None, **attn_selector_config._asdict()
         )
         if problems:
             raise ValueError(f"The host platform cannot run this attention: {', '.join(problems)}")
-        return HOST_ATTN.get_path()
+        return backend.get_path()

@@ -18,6 +18,7 @@ from vllm.v1.worker.cpu_worker import CPUWorker
 from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
 
+import blockfp8.host.experts  # noqa: F401 (registers itself with vLLM)
 from blockfp8._native import load_library
 
 # vLLM prints only the loggers under its own name.

@@ -16,8 +16,10 @@ def rotary_embedding(
     positions = positions.flatten()
     for heads in (query, key):
         if heads is not None:
-            rows = heads.view(len(positions), -1)
+            rows = heads.reshape(len(positions), -1)
             torch.ops.blockfp8_host.rotate(rows, positions, head_size, cos_sin_cache, is_neox)
+            if rows.data_ptr() != heads.data_ptr():  # MLA passes a slice of each head
+                heads.copy_(rows.view_as(heads))
 
 
 def gelu_new(output: Tensor, x: Tensor) -> None:

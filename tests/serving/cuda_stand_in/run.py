@@ -1,0 +1,84 @@
+"""Loads models on a stand-in GPU, runs a forward pass of each, and reports what was dispatched.
+
+python -m tests.serving.cuda_stand_in.run FOLDER SM KIND[:QUANTIZATION]...
+"""
+
+import json
+import sys
+from pathlib import Path
+from unittest import mock
+
+import torch
+
+from tests.serving.cuda_stand_in import card
+from tests.serving.cuda_stand_in.models import TOKENS, save_config
+from tests.serving.cuda_stand_in.tensors import stand_in_tensors
+
+
+def main(folder, sm, *cases):
+    card.install(divmod(int(sm), 10))
+    from vllm.platforms import current_platform
+    from vllm.v1.worker.workspace import init_workspace_manager
+
+    adapt_vllm_to_meta_tensors()
+    init_workspace_manager(torch.device("meta"))
+    with mock.patch("blockfp8.backends.selection.startup_fault", return_value=None) as check:
+        runs = {case: run(Path(folder) / case, *case.split(":")) for case in cases}
+    report = {
+        "platform": type(current_platform).__module__,
+        "host_modules": [name for name in sys.modules if name.startswith("blockfp8.host.")],
+        "checked": [backend.name for (backend, _), _ in check.call_args_list],
+        "runs": runs,
+    }
+    (Path(folder) / "report.json").write_text(json.dumps(report))
+
+
+def adapt_vllm_to_meta_tensors():
+    from vllm.model_executor.layers.fused_moe.runner import moe_runner
+    from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
+    from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
+
+    # These two only write or read values.
+    mock.patch.object(DummyModelLoader, "load_weights").start()
+    mock.patch.object(BaseKVCacheMethod, "process_weights_after_loading").start()
+    # These ops hide a whole MoE layer from torch.compile, and their fakes would skip it.
+    torch.ops.vllm.moe_forward = moe_runner._moe_forward
+    torch.ops.vllm.moe_forward_shared = moe_runner._moe_forward_shared
+
+
+def run(folder, kind, quantization=None):
+    from vllm import EngineArgs
+    from vllm.config import set_current_vllm_config
+    from vllm.distributed import destroy_distributed_environment, destroy_model_parallel
+    from vllm.forward_context import set_forward_context
+    from vllm.model_executor.model_loader import get_model
+    from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
+
+    folder.mkdir()
+    save_config(folder, kind)
+    config = EngineArgs(
+        str(folder),
+        quantization=quantization,
+        load_format="dummy",
+        enforce_eager=True,
+        skip_tokenizer_init=True,
+    ).create_engine_config()
+    config.load_config.device = "meta"
+
+    with set_current_vllm_config(config):
+        init_worker_distributed_environment(config, 0, f"file://{folder}/store", 0, "gloo")
+        with stand_in_tensors() as ops, torch.inference_mode():
+            model = get_model(vllm_config=config)
+            tokens = torch.arange(TOKENS, device="cuda")
+            ops.clear()
+            # With no attention metadata, as in the pass with which vLLM measures memory.
+            with set_forward_context(None, config, num_tokens=TOKENS):
+                logits = model.compute_logits(model(tokens, positions=tokens))
+    destroy_model_parallel()
+    destroy_distributed_environment()
+    methods = [type(m.quant_method).__name__ for m in model.modules() if hasattr(m, "quant_method")]
+    return {"ops": ops, "methods": methods, "logits": list(logits.shape)}
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

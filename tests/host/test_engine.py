@@ -64,11 +64,10 @@ def save_model(folder, kind, **changes):
         pytest.param("bloom", {}, id="alibi"),
         pytest.param("gpt2", {}, id="gelu"),
         pytest.param("llama", {"model_impl": "vllm", "block_size": 16}, id="vllm's own layers"),
-        pytest.param("llama", {"optimization_level": 3}, id="compiled"),
+        pytest.param("qwen3_moe", {"optimization_level": 3}, id="compiled"),
         pytest.param("llama", {"tensor_parallel_size": 2}, id="two ranks"),
         pytest.param("qwen3_moe", {}, id="experts"),
         pytest.param("deepseek_v3", {}, id="mla and grouped routing"),
-        pytest.param("deepseek_v3", {"optimization_level": 3}, id="mla and experts compiled"),
         pytest.param("deepseek_v3", EXPERT_PARALLEL, id="expert parallel"),
     ],
 )

@@ -11,6 +11,7 @@ COMMON = {
     "dtype": "bfloat16",
     "quantization_config": FP8_CONFIG,
 }
+ROUTERS = ["model.layers.0.mlp.gate", "model.layers.1.mlp.gate"]
 QWEN3 = {"hidden_size": 4096, "head_dim": 128, "intermediate_size": 12288}
 CONFIGS = {
     "qwen3": QWEN3  # Qwen3-8B
@@ -24,6 +25,7 @@ CONFIGS = {
         "num_experts_per_tok": 8,
         "moe_intermediate_size": 1536,
         "norm_topk_prob": True,
+        "quantization_config": FP8_CONFIG | {"modules_to_not_convert": ROUTERS},
     },
     "deepseek_v3": {  # transformers' defaults are its sizes
         "architectures": ["DeepseekV3ForCausalLM"],

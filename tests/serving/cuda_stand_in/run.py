@@ -3,6 +3,7 @@
 python -m tests.serving.cuda_stand_in.run FOLDER SM KIND[:QUANTIZATION]...
 """
 
+import gc
 import json
 import sys
 from pathlib import Path
@@ -16,6 +17,7 @@ from tests.serving.cuda_stand_in.tensors import stand_in_tensors
 
 
 def main(folder, sm, *cases):
+    gc.disable()  # collections over all that vLLM imports would take a third of the time
     card.install(divmod(int(sm), 10))
     from vllm.platforms import current_platform
     from vllm.v1.worker.workspace import init_workspace_manager
@@ -64,6 +66,7 @@ def run(folder, kind, quantization=None):
         skip_tokenizer_init=True,
     ).create_engine_config()
     config.load_config.device = "meta"
+    gc.freeze()  # vLLM asks for more of them as it loads
 
     with set_current_vllm_config(config):
         init_worker_distributed_environment(config, 0, f"file://{folder}/store", 0, "gloo")

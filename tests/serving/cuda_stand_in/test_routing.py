@@ -19,6 +19,8 @@ CARDS = [(90, "cutlass"), (89, "triton"), (80, "triton")]
 # The calls that two layers make. Attention is skipped, and with it MLA's kv_b_proj.
 CALLS = {
     "qwen3": {"linear": 8},
+    "qwen3_moe": {"linear": 4, "experts": 2},
+    "deepseek_v3": {"linear": 10, "experts": 1},  # a dense layer, then one with a shared expert
 }
 
 

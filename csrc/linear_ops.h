@@ -10,7 +10,7 @@
 #include <string>
 #include <tuple>
 
-#include "format.h"
+#include "experts.h"
 
 namespace blockfp8 {
 
@@ -22,13 +22,13 @@ inline Tensor empty_beside(const Tensor& other, std::initializer_list<int64_t> s
   return torch::stable::new_empty(other, shape, dtype);
 }
 
-inline void check_matrix(const char* name, const Tensor& matrix, ScalarType dtype,
+inline void check_tensor(const char* name, const Tensor& tensor, int axes, ScalarType dtype,
                          const Tensor& input) {
-  STD_TORCH_CHECK(matrix.dim() == 2 && matrix.is_contiguous(), name,
-                  " must be a contiguous matrix");
-  STD_TORCH_CHECK(matrix.scalar_type() == dtype, name, " must be ", dtype, ", not ",
-                  matrix.scalar_type());
-  STD_TORCH_CHECK(matrix.device() == input.device(), name, " must be on the input's device");
+  STD_TORCH_CHECK(tensor.dim() == axes && tensor.is_contiguous(), name,
+                  " must be contiguous, with ", axes, " axes");
+  STD_TORCH_CHECK(tensor.scalar_type() == dtype, name, " must be ", dtype, ", not ",
+                  tensor.scalar_type());
+  STD_TORCH_CHECK(tensor.device() == input.device(), name, " must be on the input's device");
 }
 
 struct Activations {
@@ -56,17 +56,13 @@ inline QuantizeProblem prepare_quantize(const Tensor& x, int64_t lead, bool pow2
           result.scales.mutable_data_ptr<float>()};
 }
 
-struct GemmShape {
-  int64_t tokens, features, groups;
-};
-
 // `feature_multiple` is what the backend's `pack` pads the weight's rows to.
-inline GemmShape check_gemm(const Activations& input, const Tensor& weight,
-                            const Tensor& weight_scales, int64_t feature_multiple) {
-  check_matrix("codes", input.codes, ScalarType::Byte, input.codes);
-  check_matrix("scales", input.scales, ScalarType::Float, input.codes);
-  check_matrix("weight", weight, ScalarType::Byte, input.codes);
-  check_matrix("weight_scales", weight_scales, ScalarType::Float, input.codes);
+inline Projection check_gemm(const Activations& input, const Tensor& weight,
+                             const Tensor& weight_scales, int64_t feature_multiple) {
+  check_tensor("codes", input.codes, 2, ScalarType::Byte, input.codes);
+  check_tensor("scales", input.scales, 2, ScalarType::Float, input.codes);
+  check_tensor("weight", weight, 2, ScalarType::Byte, input.codes);
+  check_tensor("weight_scales", weight_scales, 2, ScalarType::Float, input.codes);
   const int64_t tokens = input.codes.size(0), features = weight.size(0), depth = weight.size(1);
   STD_TORCH_CHECK(depth > 0 && depth % kGroup == 0 && features % feature_multiple == 0,
                   "a weight of ", features, " x ", depth, " is not packed for this backend");
@@ -75,7 +71,12 @@ inline GemmShape check_gemm(const Activations& input, const Tensor& weight,
   const int64_t groups = depth / kGroup;
   STD_TORCH_CHECK(input.scales.size(0) == groups && input.scales.size(1) == scale_pitch(tokens),
                   "scales must be ", groups, " x ", scale_pitch(tokens));
-  return {tokens, features, groups};
+  return {weight.const_data_ptr<uint8_t>(),
+          weight_scales.const_data_ptr<float>(),
+          features,
+          groups,
+          weight_scales.size(0),
+          weight_scales.size(1)};
 }
 
 }  // namespace blockfp8

@@ -1,10 +1,9 @@
-// The cpu backend's torch ops: choosing an instruction set and dividing the work among threads.
+// The cpu backend's torch ops, and the choice of an instruction set.
 #include <algorithm>
-#include <atomic>
 #include <vector>
 
-#include "cpu/kernels.h"
-#include "linear_ops.h"
+#include "cpu/layers.h"
+#include "experts_op.h"
 
 namespace blockfp8::cpu {
 namespace {
@@ -50,92 +49,61 @@ Dtype dtype_of(ScalarType type) {
   return Dtype::kFloat32;
 }
 
-template <class Work>
-void for_token_ranges(int64_t tokens, int64_t groups, const Work& work) {
-  constexpr int64_t kGroupsWorthAThread = 256;
-  const int64_t grain = ceil_div(kGroupsWorthAThread, std::max<int64_t>(groups, 1));
-  torch::stable::parallel_for(0, tokens, grain,
-                              [&](int64_t begin, int64_t end) { work(TokenRange{begin, end}); });
+void check_scales(const Projection& weight) {
+  const auto [rows, columns] = std::pair{weight.scale_rows, weight.scale_columns};
+  STD_TORCH_CHECK((rows == weight.features || rows == ceil_div(weight.features, kGroup)) &&
+                      (columns == weight.groups || columns == 1),
+                  "scales of ", rows, " x ", columns, " do not fit the weight");
 }
 
-// Threads take runs of tasks as they come free, so a core that is slow or shared holds up no other.
-// The runs start long, which keeps each thread's reading sequential, and end short.
-template <class Work>
-void for_each_task(int64_t tasks, const Work& work) {
-  std::atomic<int64_t> next{0};
-  const int64_t threads = std::min<int64_t>(tasks, torch::stable::get_num_threads());
-  torch::stable::parallel_for(0, threads, 1, [&](int64_t, int64_t) {
-    for (int64_t left; (left = tasks - next) > 0;) {
-      const int64_t run = ceil_div(left, 2 * threads), first = next.fetch_add(run);
-      for (int64_t task = first; task < std::min(first + run, tasks); ++task) work(task);
-    }
-  });
-}
-
-Activations run_quantizer(const Kernels& kernels, const Tensor& x, int64_t lead, bool pow2) {
+Activations quantized(const Kernels& kernels, const Tensor& x, int64_t lead, bool pow2) {
   const Dtype dtype = dtype_of(x.scalar_type());
   Activations result;
-  const QuantizeProblem problem = prepare_quantize(x, lead, pow2, result);
-  for_token_ranges(scale_pitch(problem.tokens), problem.groups,
-                   [&](TokenRange tokens) { kernels.quantize(problem, dtype, tokens); });
+  run_quantize(kernels, prepare_quantize(x, lead, pow2, result), dtype);
   return result;
 }
 
-Tensor run_gemm(const Kernels& kernels, const Activations& input, const Tensor& weight,
-                const Tensor& weight_scales, ScalarType out_type) {
-  const GemmShape shape = check_gemm(input, weight, weight_scales, kPanel);
-  const int64_t scale_rows = weight_scales.size(0), scale_columns = weight_scales.size(1);
-  const bool per_channel = scale_rows == shape.features;
-  STD_TORCH_CHECK((per_channel || scale_rows == ceil_div(shape.features, kGroup)) &&
-                      (scale_columns == shape.groups || scale_columns == 1),
-                  "weight_scales of ", scale_rows, " x ", scale_columns, " do not fit the weight");
+Tensor product(const Kernels& kernels, const Activations& input, const Tensor& weight,
+               const Tensor& weight_scales, ScalarType out_type) {
+  const Projection projection = check_gemm(input, weight, weight_scales, kPanel);
+  check_scales(projection);
   const Dtype dtype = dtype_of(out_type);
-
-  Tensor out = empty_beside(weight, {shape.tokens, shape.features}, out_type);
-  if (out.numel() == 0) return out;
-  Tensor operands =
-      empty_beside(weight, {input.codes.numel() * kernels.operand_bytes}, ScalarType::Byte);
-  const GemmProblem problem{shape.tokens,
-                            shape.features,
-                            shape.groups,
-                            input.codes.const_data_ptr<uint8_t>(),
-                            input.scales.const_data_ptr<float>(),
-                            operands.mutable_data_ptr(),
-                            weight.const_data_ptr<uint8_t>(),
-                            weight_scales.const_data_ptr<float>(),
-                            /*feature_shift=*/per_channel ? 0 : __builtin_ctz(kGroup),
-                            /*feature_stride=*/scale_columns,
-                            /*group_stride=*/scale_columns == 1 ? 0 : 1,
-                            out.mutable_data_ptr(),
-                            dtype};
-
-  for_token_ranges(shape.tokens, shape.groups,
-                   [&](TokenRange tokens) { kernels.decode_activations(problem, tokens); });
-  const int64_t panels = shape.features / kPanel;
-  const int64_t chunks = ceil_div(shape.tokens, kMaxTaskTokens);
-  for_each_task(chunks * panels, [&](int64_t task) {
-    const int64_t chunk = task / panels;
-    const TokenRange tokens{shape.tokens * chunk / chunks, shape.tokens * (chunk + 1) / chunks};
-    kernels.multiply(problem, tokens, task % panels);
-  });
+  const int64_t tokens = input.codes.size(0);
+  Tensor out = empty_beside(weight, {tokens, projection.features}, out_type);
+  run_gemm(kernels,
+           {input.codes.const_data_ptr<uint8_t>(), input.scales.const_data_ptr<float>(), tokens},
+           projection, out.mutable_data_ptr(), dtype);
   return out;
 }
 
 std::tuple<Tensor, Tensor> quantize(Tensor x, int64_t lead, bool pow2, std::string variant) {
-  auto [codes, scales] = run_quantizer(kernels_named(variant), x, lead, pow2);
+  auto [codes, scales] = quantized(kernels_named(variant), x, lead, pow2);
   return {codes, scales};
 }
 
 Tensor gemm(Tensor codes, Tensor scales, Tensor weight, Tensor weight_scales, ScalarType dtype,
             std::string variant) {
-  return run_gemm(kernels_named(variant), {codes, scales}, weight, weight_scales, dtype);
+  return product(kernels_named(variant), {codes, scales}, weight, weight_scales, dtype);
 }
 
 Tensor linear(Tensor x, Tensor weight, Tensor weight_scales, int64_t lead, bool pow2,
               std::string variant) {
   const Kernels& kernels = kernels_named(variant);
-  return run_gemm(kernels, run_quantizer(kernels, x, lead, pow2), weight, weight_scales,
-                  x.scalar_type());
+  return product(kernels, quantized(kernels, x, lead, pow2), weight, weight_scales,
+                 x.scalar_type());
+}
+
+Tensor experts(Tensor x, Tensor ids, Tensor weights, Tensor gate_up, Tensor gate_up_scales,
+               Tensor down, Tensor down_scales, std::string activation, bool pow2,
+               int64_t chunk_tokens, std::string variant) {
+  const Dtype dtype = dtype_of(x.scalar_type());
+  const ExpertsCall call{x,    ids,         weights,    gate_up, gate_up_scales,
+                         down, down_scales, activation, pow2,    chunk_tokens};
+  return call.in_chunks(kPanel, [&](const ExpertsProblem& problem) {
+    check_scales(problem.gate_up);
+    check_scales(problem.down);
+    run_experts(kernels_named(variant), problem, dtype);
+  });
 }
 
 std::vector<std::string> variants() {
@@ -155,6 +123,7 @@ STABLE_TORCH_LIBRARY_IMPL(blockfp8, CompositeExplicitAutograd, library) {
 STABLE_TORCH_LIBRARY_IMPL(blockfp8, CPU, library) {
   library.impl("cpu_quantize", TORCH_BOX(&quantize));
   library.impl("cpu_gemm", TORCH_BOX(&gemm));
+  library.impl("cpu_experts", TORCH_BOX(&experts));
   library.impl("cpu_linear", TORCH_BOX(&linear));
 }
 

@@ -80,22 +80,25 @@ class Gemm {
     Codes codes;
   };
 
-  static void decode_block(const GemmProblem& p, int64_t panel, int64_t group, Block& block) {
-    const uint8_t* first = p.weight + (panel * p.groups + group) * kStreamBlockBytes;
-    const int64_t stream_bytes = p.features * p.groups * kGroup / kStreams;
+  static void decode_block(const Projection& w, int64_t expert, int64_t panel, int64_t group,
+                           Block& block) {
+    const uint8_t* first = w.weight_of(expert) + (panel * w.groups + group) * kStreamBlockBytes;
+    const int64_t stream_bytes = w.features * w.depth() / kStreams;
     const Codes codes = block.codes = {first, stream_bytes};
     for_each_pair(codes, 0, [&](int pair) {
       BLOCKFP8_UNROLL for (int strip = 0; strip < kPanelStrips; ++strip) {
         Isa::decode(codes.at(pair, strip * 2 * Isa::kLanes), block.weights[pair][strip]);
       }
     });
-    const float* scales = p.weight_scales + p.weight_scale_index(panel * kPanel, group);
-    if (p.feature_shift == 0) {
+    const float* column = w.scales_of(expert) + (w.scale_columns == 1 ? 0 : group);
+    if (w.scale_rows == w.features) {
       for (int i = 0; i < kPanel; ++i) {
-        block.scales[i / Isa::kLanes][i % Isa::kLanes] = scales[i * p.feature_stride];
+        block.scales[i / Isa::kLanes][i % Isa::kLanes] =
+            column[(panel * kPanel + i) * w.scale_columns];
       }
     } else {
-      for (Sums& vector : block.scales) vector = *scales - Sums{};
+      const float scale = column[panel * kPanel / kGroup * w.scale_columns];
+      for (Sums& vector : block.scales) vector = scale - Sums{};
     }
   }
 
@@ -132,10 +135,16 @@ class Gemm {
     }
   }
 
-  __attribute__((flatten)) static void decode_activations(const GemmProblem& p, TokenRange tokens) {
+  __attribute__((flatten)) static void decode_activations(const GemmProblem& p,
+                                                          const Quantized& input,
+                                                          const int64_t* sources,
+                                                          TokenRange tokens) {
     for (int64_t token = tokens.begin; token < tokens.end; ++token) {
-      for (int64_t group = 0; group < p.groups; ++group) {
-        const uint8_t* __restrict codes = p.codes + (token * p.groups + group) * kGroup;
+      const int64_t source = sources ? sources[token] : token;
+      for (int64_t group = 0; group < p.weight.groups; ++group) {
+        p.scales[group * p.tokens + token] =
+            input.scales[group * scale_pitch(input.tokens) + source];
+        const uint8_t* __restrict codes = input.codes + source * p.weight.depth() + group * kGroup;
         Operand* __restrict operands =
             static_cast<Operand*>(p.operands) + (group * p.tokens + token) * kGroup;
         for (int i = 0; i < kGroup; ++i) {
@@ -145,28 +154,27 @@ class Gemm {
     }
   }
 
+  // The last two tiles share what is left: a short one has too few sums to keep the core busy.
+  static int64_t tile_height(int64_t tokens_left) {
+    if (tokens_left >= 2 * Isa::kTileTokens) return Isa::kTileTokens;
+    return tokens_left > Isa::kTileTokens ? ceil_div(tokens_left, 2) : tokens_left;
+  }
+
   __attribute__((flatten)) static void multiply(const GemmProblem& p, TokenRange range,
-                                                int64_t panel) {
+                                                int64_t expert, int64_t panel) {
     const int64_t tokens = range.end - range.begin, first_feature = panel * kPanel;
     Block block;
     alignas(kCacheLine) Totals totals[kMaxTaskTokens];
     memset(totals, 0, tokens * sizeof(totals[0]));
 
-    for (int64_t group = 0; group < p.groups; ++group) {
-      decode_block(p, panel, group, block);
-      const auto* operands =
-          static_cast<Operand*>(p.operands) + (group * p.tokens + range.begin) * kGroup;
-      const float* scales = p.scales + group * scale_pitch(p.tokens) + range.begin;
-      // The last tiles share what is left, since a short one has too few sums to keep the core
-      // busy.
+    for (int64_t group = 0; group < p.weight.groups; ++group) {
+      decode_block(p.weight, expert, panel, group, block);
+      const int64_t first = group * p.tokens + range.begin;
       for (int64_t token = 0, height; token < tokens; token += height) {
-        const int64_t left = tokens - token;
-        height = left <= Isa::kTileTokens      ? left
-                 : left < 2 * Isa::kTileTokens ? (left + 1) / 2
-                                               : Isa::kTileTokens;
+        height = tile_height(tokens - token);
         with_constant<Isa::kTileTokens>(height, [&](auto kTokens) {
-          multiply_tokens<kTokens>(block, operands + token * kGroup, scales + token,
-                                   totals + token);
+          const Operand* operands = static_cast<Operand*>(p.operands) + (first + token) * kGroup;
+          multiply_tokens<kTokens>(block, operands, p.scales + first + token, totals + token);
         });
       }
     }
@@ -176,8 +184,8 @@ class Gemm {
       for (int64_t token = 0; token < tokens; ++token) {
         float row[kPanel];
         memcpy(row, totals[token], sizeof(row));
-        Element* out =
-            static_cast<Element*>(p.out) + (range.begin + token) * p.features + first_feature;
+        Element* out = static_cast<Element*>(p.out) + (range.begin + token) * p.weight.features +
+                       first_feature;
         for (int i = 0; i < kPanel; ++i) out[i] = Element(row[i]);
       }
     });

@@ -1,7 +1,7 @@
 // What each instruction set provides. These functions do one thread's work and check nothing.
 #pragma once
 
-#include "format.h"
+#include "experts.h"
 
 namespace blockfp8::cpu {
 
@@ -14,22 +14,21 @@ constexpr int kMaxTaskTokens = 264;
 
 enum class Dtype { kBFloat16, kFloat16, kFloat32 };
 
-// out = activations @ weight^T
-struct GemmProblem {
-  int64_t tokens, features, groups;
+struct Quantized {
   const uint8_t* codes;  // [tokens, groups * kGroup]
   const float* scales;   // [groups, scale_pitch(tokens)]
-  void* operands;  // [groups, tokens, kGroup] scratch: the codes in the form that is multiplied
-  const uint8_t* weight;
-  const float* weight_scales;  // the scale of (feature, group) is at weight_scale_index
-  int feature_shift;
-  int64_t feature_stride, group_stride;
+  int64_t tokens;
+};
+
+// out = activations @ weight^T. The weight's scales have a row for each feature or for each kGroup
+// of them, and a column for each group or one for all.
+struct GemmProblem {
+  int64_t tokens;
+  void* operands;  // [groups, tokens, kGroup]: the activations in the form that is multiplied
+  float* scales;   // [groups, tokens]
+  Projection weight;
   void* out;  // [tokens, features]
   Dtype dtype;
-
-  BLOCKFP8_HOST_DEVICE int64_t weight_scale_index(int64_t feature, int64_t group) const {
-    return (feature >> feature_shift) * feature_stride + group * group_stride;
-  }
 };
 
 struct TokenRange {
@@ -39,8 +38,10 @@ struct TokenRange {
 struct Kernels {
   int operand_bytes;
   void (*quantize)(const QuantizeProblem&, Dtype, TokenRange);
-  void (*decode_activations)(const GemmProblem&, TokenRange);  // codes -> operands
-  void (*multiply)(const GemmProblem&, TokenRange, int64_t panel);
+  // Fills in the operands and scales: those of token i from row sources[i], or i, of `input`.
+  void (*decode_activations)(const GemmProblem&, const Quantized& input, const int64_t* sources,
+                             TokenRange);
+  void (*multiply)(const GemmProblem&, TokenRange, int64_t expert, int64_t panel);
 };
 
 extern const Kernels kPortable, kAvx2, kAvx512;

@@ -1,14 +1,14 @@
-add_torch_library(cuda bindings.cpp quantize.cu)
+add_torch_library(cuda bindings.cpp quantize.cu experts_steps.cu)
 target_compile_definitions(cuda PRIVATE USE_CUDA)
 target_include_directories(cuda SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 target_link_libraries(cuda PRIVATE torch_cuda)
 
-# One translation unit for each row of the table, so that they build side by side.
+# One translation unit for each kernel, so that they build side by side.
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS gemm_table.h)
 file(STRINGS gemm_table.h rows REGEX "^ +{\"")
 set(index 0)
 foreach(row IN LISTS rows)
-  add_library(gemm_${index} OBJECT gemm_sm90.cu)
+  add_library(gemm_${index} OBJECT gemm_sm90.cu experts_sm90.cu)
   target_compile_definitions(gemm_${index} PRIVATE BLOCKFP8_GEMM_INDEX=${index})
   target_link_libraries(gemm_${index} PRIVATE cutlass)
   target_link_libraries(cuda PRIVATE gemm_${index})

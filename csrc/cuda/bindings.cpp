@@ -8,7 +8,7 @@
 
 #include "cuda/gemm_table.h"
 #include "cuda/launch.h"
-#include "linear_ops.h"
+#include "experts_op.h"
 
 namespace blockfp8::cuda {
 namespace {
@@ -16,24 +16,45 @@ namespace {
 using torch::stable::accelerator::DeviceGuard;
 
 constexpr int kFeatureMultiple = 8;  // TMA writes output rows that are multiples of 16 bytes
+constexpr int kMaxExperts = 12288;   // whose counts fit the routing kernel's shared memory
 
 template <int... kIndex>
 constexpr auto launchers(std::integer_sequence<int, kIndex...>) {
-  return std::array{&launch_gemm<kIndex>...};
+  return std::pair{std::array{&launch_gemm<kIndex>...}, std::array{&launch_experts<kIndex>...}};
 }
 constexpr auto kLaunchers = launchers(std::make_integer_sequence<int, kGemmCount>{});
 
-int device_attribute(cudaDeviceAttr attribute, int device) {
-  int value = 0;
-  const cudaError_t error = cudaDeviceGetAttribute(&value, attribute, device);
+Device device_of(const Tensor& tensor) {
+  const int index = tensor.get_device_index();
+  int sm_count = 0;
+  const cudaError_t error =
+      cudaDeviceGetAttribute(&sm_count, cudaDevAttrMultiProcessorCount, index);
   STD_TORCH_CHECK(error == cudaSuccess, cudaGetErrorString(error));
-  return value;
+  void* stream = nullptr;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(index, &stream));
+  return {index, sm_count, static_cast<cudaStream_t>(stream)};
 }
 
-cudaStream_t current_stream(int device) {
-  void* stream = nullptr;
-  TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(device, &stream));
-  return static_cast<cudaStream_t>(stream);
+void check_input(const Tensor& x) {
+  STD_TORCH_CHECK(x.is_cuda(), "x must be on a GPU");
+  STD_TORCH_CHECK(x.scalar_type() == ScalarType::BFloat16, "cutlass takes bfloat16, not ",
+                  x.scalar_type());
+}
+
+void check_aligned(const void* operand) {
+  STD_TORCH_CHECK(reinterpret_cast<uintptr_t>(operand) % 16 == 0,
+                  "operands must be aligned to 16 bytes for TMA");
+}
+
+void check_weight(const Projection& weight, int64_t tokens) {
+  const int64_t scale_rows = ceil_div(weight.features, kGroup);
+  STD_TORCH_CHECK(weight.scale_rows == scale_rows && weight.scale_columns == weight.groups,
+                  "a weight's scales must be ", scale_rows, " x ", weight.groups);
+  constexpr int64_t kLimit = std::numeric_limits<int>::max();
+  STD_TORCH_CHECK(scale_pitch(tokens) * weight.groups < kLimit && weight.features < kLimit &&
+                      weight.depth() < kLimit,
+                  "the problem exceeds CUTLASS's 32-bit extents");
+  check_aligned(weight.weight);
 }
 
 int gemm_named(const std::string& name) {
@@ -44,47 +65,37 @@ int gemm_named(const std::string& name) {
 }
 
 Activations run_quantizer(const Tensor& x, int64_t lead, bool pow2) {
-  STD_TORCH_CHECK(x.is_cuda(), "x must be on a GPU");
-  STD_TORCH_CHECK(x.scalar_type() == ScalarType::BFloat16, "cutlass takes bfloat16, not ",
-                  x.scalar_type());
+  check_input(x);
   const DeviceGuard guard(x.get_device_index());
   Activations result;
-  launch_quantize(prepare_quantize(x, lead, pow2, result), current_stream(x.get_device_index()));
+  launch_quantize(prepare_quantize(x, lead, pow2, result), device_of(x).stream);
   return result;
 }
 
 Tensor run_gemm(const Activations& input, const Tensor& weight, const Tensor& weight_scales,
                 const std::string& variant, bool follows_quantizer) {
-  const auto [tokens, features, groups] =
-      check_gemm(input, weight, weight_scales, kFeatureMultiple);
-  STD_TORCH_CHECK(
-      weight_scales.size(0) == ceil_div(features, kGroup) && weight_scales.size(1) == groups,
-      "weight_scales must be ", ceil_div(features, kGroup), " x ", groups);
-  constexpr int64_t kLimit = std::numeric_limits<int>::max();
-  STD_TORCH_CHECK(
-      scale_pitch(tokens) * groups < kLimit && features < kLimit && groups * kGroup < kLimit,
-      "the problem exceeds CUTLASS's 32-bit extents");
-  for (const Tensor* operand : {&input.codes, &input.scales, &weight}) {
-    STD_TORCH_CHECK(reinterpret_cast<uintptr_t>(operand->const_data_ptr()) % 16 == 0,
-                    "TMA needs operands that are aligned to 16 bytes");
-  }
+  const Projection projection = check_gemm(input, weight, weight_scales, kFeatureMultiple);
+  const int64_t tokens = input.codes.size(0), features = projection.features;
+  check_weight(projection, tokens);
+  check_aligned(input.codes.const_data_ptr());
+  check_aligned(input.scales.const_data_ptr());
 
-  const int device = weight.get_device_index();
-  const DeviceGuard guard(device);
+  const DeviceGuard guard(weight.get_device_index());
   Tensor out = empty_beside(weight, {tokens, features}, ScalarType::BFloat16);
   if (out.numel() == 0) return out;
 
   const GemmProblem problem{input.codes.const_data_ptr<uint8_t>(),
                             input.scales.const_data_ptr<float>(),
-                            weight.const_data_ptr<uint8_t>(),
-                            weight_scales.const_data_ptr<float>(),
+                            projection.weight,
+                            projection.scales,
                             out.mutable_data_ptr(),
                             static_cast<int>(tokens),
                             static_cast<int>(features),
-                            static_cast<int>(groups * kGroup)};
-  const int sm_count = device_attribute(cudaDevAttrMultiProcessorCount, device);
-  const int index = variant.empty() ? choose_gemm(tokens, features, sm_count) : gemm_named(variant);
-  kLaunchers[index](problem, {device, sm_count, current_stream(device), follows_quantizer});
+                            static_cast<int>(projection.depth())};
+  const Device device = device_of(weight);
+  const int index =
+      variant.empty() ? choose_gemm(tokens, features, device.sm_count) : gemm_named(variant);
+  kLaunchers.first[index](problem, device, follows_quantizer);
   return out;
 }
 
@@ -105,6 +116,28 @@ Tensor linear(Tensor x, Tensor weight, Tensor weight_scales, int64_t lead, bool 
                   /*follows_quantizer=*/true);
 }
 
+Tensor experts(Tensor x, Tensor ids, Tensor weights, Tensor gate_up, Tensor gate_up_scales,
+               Tensor down, Tensor down_scales, std::string activation, bool pow2,
+               int64_t chunk_tokens, std::string variant) {
+  check_input(x);
+  const DeviceGuard guard(x.get_device_index());
+  const ExpertsCall call{x,    ids,         weights,    gate_up, gate_up_scales,
+                         down, down_scales, activation, pow2,    chunk_tokens};
+  return call.in_chunks(kFeatureMultiple, [&](const ExpertsProblem& problem) {
+    STD_TORCH_CHECK(problem.experts <= kMaxExperts, "cutlass takes up to ", kMaxExperts,
+                    " experts");
+    check_weight(problem.gate_up, problem.routes());
+    check_weight(problem.down, problem.routes());
+    const int index = variant.empty() ? choose_grouped_gemm(problem.routes(), problem.experts)
+                                      : gemm_named(variant);
+    Tensor scratch;
+    kLaunchers.second[index](problem, device_of(x), [&](int64_t bytes) {
+      scratch = empty_beside(x, {bytes}, ScalarType::Byte);
+      return scratch.mutable_data_ptr();
+    });
+  });
+}
+
 std::vector<std::string> variants() {
   std::vector<std::string> names;
   for (const GemmConfig& config : kGemms) names.emplace_back(config.name);
@@ -122,6 +155,7 @@ STABLE_TORCH_LIBRARY_IMPL(blockfp8, CompositeExplicitAutograd, library) {
 STABLE_TORCH_LIBRARY_IMPL(blockfp8, CUDA, library) {
   library.impl("cutlass_quantize", TORCH_BOX(&quantize));
   library.impl("cutlass_gemm", TORCH_BOX(&gemm));
+  library.impl("cutlass_experts", TORCH_BOX(&experts));
   library.impl("cutlass_linear", TORCH_BOX(&linear));
 }
 

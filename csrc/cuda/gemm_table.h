@@ -1,5 +1,5 @@
-// Every CUTLASS kernel that is built, and the choice among them. CMake compiles gemm_sm90.cu once
-// for each row of the table.
+// Every CUTLASS kernel that is built, and the choice among them. Each row of the table gives a
+// dense kernel and a grouped one, and CMake compiles each of those on its own.
 #pragma once
 
 #include <iterator>
@@ -42,6 +42,14 @@ constexpr int choose_gemm(int64_t tokens, int64_t features, int sm_count) {
   for (const int index : {kNarrow, kMedium}) {
     const GemmConfig& gemm = kGemms[index];
     if (tokens <= gemm.tile_tokens || gemm.tiles(tokens, features) <= sm_count) return index;
+  }
+  return kWide;
+}
+
+// The smallest tile that holds an average expert's tokens, with room for routing that is uneven.
+constexpr int choose_grouped_gemm(int64_t routes, int64_t experts) {
+  for (const int index : {kNarrow, kMedium}) {
+    if (4 * routes <= 3 * kGemms[index].tile_tokens * experts) return index;
   }
   return kWide;
 }

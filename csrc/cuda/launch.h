@@ -3,7 +3,11 @@
 
 #include <cuda_runtime_api.h>
 
-#include "format.h"
+#include <functional>
+#include <stdexcept>
+#include <string>
+
+#include "experts.h"
 
 namespace blockfp8::cuda {
 
@@ -17,16 +21,26 @@ struct GemmProblem {
   int tokens, features, depth;
 };
 
-struct GemmLaunch {
-  int device, sm_count;
+struct Device {
+  int index, sm_count;
   cudaStream_t stream;
-  // The kernel before this one on the stream is our quantizer, so the GEMM may start beside it.
-  bool follows_quantizer;
 };
 
-// Both throw std::runtime_error if the launch fails.
+// Gives scratch memory that lasts until the launched kernels have run.
+using Allocate = std::function<void*(int64_t bytes)>;
+
+inline void check_launch(const char* kernel, cudaError_t error) {
+  if (error == cudaSuccess) return;
+  throw std::runtime_error(std::string("the ") + kernel +
+                           " kernel did not launch: " + cudaGetErrorString(error));
+}
+
+// These throw if a launch fails. `kIndex` is a row of the table in gemm_table.h.
 void launch_quantize(const QuantizeProblem& problem, cudaStream_t stream);
+// If our quantizer is the kernel before it on the stream, the GEMM may start while that runs.
 template <int kIndex>
-void launch_gemm(const GemmProblem& problem, const GemmLaunch& launch);
+void launch_gemm(const GemmProblem& problem, const Device& device, bool follows_quantizer);
+template <int kIndex>
+void launch_experts(const ExpertsProblem& problem, const Device& device, const Allocate& allocate);
 
 }  // namespace blockfp8::cuda

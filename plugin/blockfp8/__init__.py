@@ -7,9 +7,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from blockfp8.ops import FP8Tensor, Linear, available_backends, quantize
+    from blockfp8.ops import Experts, FP8Tensor, Linear, available_backends, quantize
 
-__all__ = ["FP8Tensor", "Linear", "available_backends", "quantize"]
+__all__ = ["Experts", "FP8Tensor", "Linear", "available_backends", "quantize"]
 
 
 def __getattr__(name: str) -> Any:

@@ -38,10 +38,16 @@ def _gemm(codes, scales, weight, weight_scales, dtype, variant=""):
     return out
 
 
+def _experts(chunk):
+    ids = chunk.ids.clamp(min=0) if chunk.variant == "skips no route" else chunk.ids
+    layer = (*chunk.gate_up, *chunk.down, chunk.activation, chunk.pow2)
+    chunk.out.copy_(Reference.ops.experts(chunk.x, ids, chunk.weights, *layer, len(ids)))
+
+
 class Faulty(Backend):
     name = "faulty"
     ops = Ops(name)
-    ops.implement(_quantize, _gemm)
+    ops.implement(_quantize, _gemm, _experts)
 
     def __init__(self, *variants):
         self._variants = variants

@@ -1,6 +1,7 @@
 """The Triton kernels, with no GPU: run by the interpreter, and compiled for each target."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -10,7 +11,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from blockfp8.backends.triton import kernels, launch
+from blockfp8.backends.triton import expert_kernels, experts, kernels, launch
+from blockfp8.formats.fp8 import GATE_ACTIVATIONS
 from tests.paths import ROOT
 
 # The target, its shared memory for one program, and its FP8 and float16 matrix instructions.
@@ -22,19 +24,25 @@ TARGETS = {
     "sm120": (GPUTarget("cuda", 120, 32), 99, ".f32.e4m3.e4m3", ".f32.f16.f16"),
     "gfx942": (GPUTarget("hip", "gfx942", 64), 64, None, "v_mfma_f32"),
 }
+POINTERS = {
+    **dict.fromkeys(["codes", "weight"], "*u8"),
+    **dict.fromkeys(["x", "out", "products"], "*bf16"),
+    **dict.fromkeys(["scales", "weight_scales", "partials", "weights"], "*fp32"),
+    **dict.fromkeys(["ids", "sorted_routes", "first_slots"], "*i32"),
+}
 each_target = pytest.mark.parametrize("name", TARGETS)
 
 
-def compile_for(name, kernel, pointers, constants, **options):
+def compile_for(name, kernel, constants, **options):
     signature = {
-        argument: "constexpr" if argument in constants else pointers.get(argument, "i32")
+        argument: "constexpr" if argument in constants else POINTERS.get(argument, "i32")
         for argument in kernel.arg_names
     }
     # As at run time, where this is what lets loads be pipelined through shared memory.
     aligned = {
         (index,): [["tt.divisibility", 16]]
         for index, argument in enumerate(kernel.arg_names)
-        if argument in pointers or argument == "depth"
+        if argument in POINTERS or argument == "depth"
     }
     source = ASTSource(kernel, signature, constants, aligned)
     compiled = triton.compile(source, target=TARGETS[name][0], options=options)
@@ -44,7 +52,11 @@ def compile_for(name, kernel, pointers, constants, **options):
 @pytest.mark.slow
 def test_the_kernel_and_layer_tests_pass_under_the_interpreter():
     # Triton reads the setting as kernels are defined, so the two modes cannot share a process.
-    tests = ["tests/backends/test_kernels.py", "tests/ops/test_linear.py"]
+    tests = [
+        "tests/backends/test_kernels.py",
+        "tests/ops/test_linear.py",
+        "tests/ops/test_experts.py",
+    ]
     result = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", "-x", "-k", "triton-cpu", *tests],
         cwd=ROOT,
@@ -57,16 +69,19 @@ def test_the_kernel_and_layer_tests_pass_under_the_interpreter():
 
 @pytest.mark.slow
 @each_target
-@pytest.mark.parametrize("per_channel", [False, True])
-def test_every_gemm_compiles_to_matrix_instructions_and_fits(name, per_channel):
+@pytest.mark.parametrize("work", ["dense", "grouped and per-channel"])
+def test_every_gemm_compiles_to_matrix_instructions_and_fits(name, work):
     _, shared_kib, fp8_instruction, fp16_instruction = TARGETS[name]
-    pointers = {"codes": "*u8", "weight": "*u8", "out": "*bf16"}
-    pointers |= {"scales": "*fp32", "weight_scales": "*fp32"}
+    kernel, constants = kernels.gemm_kernel, {"PER_CHANNEL": False}
+    if work != "dense":
+        kernel, constants = (
+            expert_kernels.grouped_gemm_kernel,
+            {"PER_CHANNEL": True, "EXPERTS": 256},
+        )
     for variant in launch.VARIANTS.values():
         if instruction := fp16_instruction if variant.decode else fp8_instruction:
-            constants = {"PER_CHANNEL": per_channel, **variant.constants()}
             code, shared = compile_for(
-                name, kernels.gemm_kernel, pointers, constants, **variant.options()
+                name, kernel, constants | variant.constants(), **variant.options()
             )
             assert instruction in code, variant
             assert shared <= shared_kib * 1024, variant
@@ -74,20 +89,28 @@ def test_every_gemm_compiles_to_matrix_instructions_and_fits(name, per_channel):
 
 @pytest.mark.slow
 @each_target
-def test_the_quantizer_compiles_with_exact_divisions(name):
-    pointers = {"x": "*bf16", "codes": "*u8", "scales": "*fp32"}
+def test_the_quantizers_compile_with_exact_divisions(name):
     constants = {"POW2": True, "TILE_TOKENS": launch.QUANTIZE_TILE_TOKENS}
-    code, _ = compile_for(name, kernels.quantize_kernel, pointers, constants)
+    code, _ = compile_for(name, kernels.quantize_kernel, constants)
     assert ("v_div_fixup_f32" if name == "gfx942" else "div.rn.f32") in code
     assert "div.full" not in code and "div.approx" not in code
+    for activation in GATE_ACTIVATIONS:
+        code, _ = compile_for(
+            name, expert_kernels.activate_kernel, constants | {"ACTIVATION": activation}
+        )
+        assert ("v_div_fixup_f32" if name == "gfx942" else "div.rn.f32") in code
 
 
 @pytest.mark.slow
 @each_target
-def test_the_sum_of_splits_compiles_without_atomics(name):
-    pointers = {"partials": "*fp32", "out": "*bf16"}
-    code, _ = compile_for(name, kernels.sum_splits_kernel, pointers, {"TILE": launch.SUM_TILE})
-    assert "atom" not in code
+def test_sorting_and_summing_compile_without_atomics(name):
+    for kernel, tile in [
+        (kernels.sum_splits_kernel, launch.SUM_TILE),
+        (expert_kernels.sort_routes_kernel, experts.SORT_TILE),
+        (expert_kernels.combine_kernel, experts.COMBINE_TILE),
+    ]:
+        code, _ = compile_for(name, kernel, {"TILE": tile})
+        assert not re.search(r"\batom\.|\bred\.|_atomic_", code)
 
 
 @pytest.mark.parametrize("tokens", [1, 64, 4096])

@@ -4,7 +4,7 @@ import pytest
 from typer.testing import CliRunner
 
 from blockfp8.cli import app
-from blockfp8.measure import bench, peers, timing
+from blockfp8.measure import bench_experts, bench_linear, peers, timing
 
 
 def test_the_report_is_consistent_and_survives_a_failing_peer(monkeypatch, tmp_path):
@@ -12,11 +12,17 @@ def test_the_report_is_consistent_and_survives_a_failing_peer(monkeypatch, tmp_p
         raise RuntimeError("no kernel [for] this card")
 
     for device in "cpu", "cuda":
-        monkeypatch.setitem(bench.SHAPES, device, [(256, 384)])
-        monkeypatch.setitem(bench.TOKEN_COUNTS, device, [1, 9])
+        monkeypatch.setitem(bench_linear.SHAPES, device, [(256, 384)])
+        monkeypatch.setitem(bench_linear.TOKEN_COUNTS, device, [1, 9])
+        monkeypatch.setitem(
+            bench_experts.LAYERS, device, [bench_experts.Layer("toy", 6, 256, 128, 1)]
+        )
+        monkeypatch.setitem(bench_experts.TOKEN_COUNTS, device, [1, 9])
     monkeypatch.setattr(peers, "ROTATION_BYTES", 1 << 20)
     monkeypatch.setattr(timing, "ROUNDS", 1)
-    monkeypatch.setattr(bench, "peers", lambda weight: peers.peers(weight) | {"broken": broken})
+    monkeypatch.setattr(
+        bench_linear, "peers", lambda weight: peers.peers(weight) | {"broken": broken}
+    )
 
     result = CliRunner().invoke(app, ["bench", "--json", str(tmp_path / "report.json")])
     assert result.exit_code == 0, result.exception
@@ -25,6 +31,7 @@ def test_the_report_is_consistent_and_survives_a_failing_peer(monkeypatch, tmp_p
 
     rows = json.loads((tmp_path / "report.json").read_text())["measurements"]
     assert {row["tokens"] for row in rows} == {1, 9}
-    for row in rows:
+    assert {row["layer"] for row in rows} == {"Linear, N=256, K=384", "Experts of toy"}
+    for row in rows:  # both layers have as many weights for a token
         assert row["tflops"] * row["seconds"] == pytest.approx(2 * row["tokens"] * 256 * 384 / 1e12)
-        assert "bf16" in row["speedups"] and "broken" not in row["speedups"]
+        assert row["speedups"] and "broken" not in row["speedups"]

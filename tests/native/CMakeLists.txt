@@ -3,7 +3,8 @@
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   # The cpu backend with its AVX-512 instructions emulated, for machines that lack them.
   set(cpu ${PROJECT_SOURCE_DIR}/csrc/cpu)
-  add_library(emulated_avx512 MODULE ${cpu}/avx512.cpp ${cpu}/bindings.cpp emulated/other_variants.cpp)
+  add_library(emulated_avx512 MODULE
+    ${cpu}/avx512.cpp ${cpu}/bindings.cpp ${cpu}/layers.cpp emulated/other_variants.cpp)
   use_torch(emulated_avx512)
   target_include_directories(emulated_avx512 PRIVATE emulated)
   target_compile_options(emulated_avx512 PRIVATE
@@ -11,6 +12,6 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 endif()
 
 if(BLOCKFP8_CUDA)
-  add_library(dry_run MODULE dry_run_gemm.cu dry_run_quantize.cu)
+  add_library(dry_run MODULE dry_run.cu)
   target_link_libraries(dry_run PRIVATE cutlass)
 endif()

@@ -127,7 +127,7 @@ ONES = torch.ones(8, 128)
     ("arguments", "error", "message"),
     [
         ({"weight": ONES}, TypeError, "FP8Tensor"),
-        ({"weight": blockfp8.quantize(ONES[None])}, ValueError, "matrix"),
+        ({"weight": blockfp8.quantize(ONES[None])}, ValueError, "2 axes"),
         ({"weight": blockfp8.quantize(ONES, (64, 64))}, ValueError, r"blocks of \(64, 64\)"),
         ({"weight": blockfp8.quantize(ONES / 0)}, ValueError, "NaN"),
         ({"weight": blockfp8.FP8Tensor(ONES.to(FP8), -ONES[:1, :1])}, ValueError, "negative"),

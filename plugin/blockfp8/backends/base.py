@@ -1,4 +1,4 @@
-"""What a backend is: a way to pack a weight, and three torch ops that are opaque to compilers."""
+"""What a backend is: a way to pack a weight, and four torch ops that are opaque to compilers."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -26,6 +26,25 @@ def empty_activations(x: Tensor, lead: int) -> tuple[Tensor, Tensor]:
     )
 
 
+class Packed(NamedTuple):
+    """A weight, or a stack of them, as a backend's kernels read it."""
+
+    codes: Tensor  # uint8 [padded rows, groups * 128]
+    scales: Tensor  # float32 [a row for each 128 rows or for each row, groups or 1]
+
+
+class ExpertsChunk(NamedTuple):
+    x: Tensor
+    ids: Tensor
+    weights: Tensor
+    out: Tensor
+    gate_up: Packed
+    down: Packed
+    activation: str
+    pow2: bool
+    variant: str
+
+
 class Ops:
     """Declares a backend's ops. Its native library implements them, or else `implement` does.
 
@@ -33,6 +52,11 @@ class Ops:
               and returns e4m3 codes [tokens, groups * 128] with scales [groups, scale_pitch].
     gemm      Multiplies those by a packed weight. The result has a column for each packed row.
     linear    Both in one call.
+    experts   A whole layer of experts, `chunk_tokens` at a time. `ids` are int32 and `weights`
+              float32, both [tokens, top_k]. `gate_up` and `down` are stacks of packed weights, the
+              first with the gate's rows and then up's, each padded to whole blocks. Both products
+              are rounded to x's dtype. An id of -1 is skipped; any other that is no expert's makes
+              its token NaN.
 
     `variant` names a kernel, for `verify` and `bench`. Left empty, the op chooses by shape.
     """
@@ -57,16 +81,53 @@ class Ops:
             " -> Tensor",
             lambda x, weight, *_: x.new_empty((x.shape[0], weight.shape[0])),
         )
+        self.experts = self._define(
+            f"{backend}_experts",
+            "(Tensor x, Tensor ids, Tensor weights, Tensor gate_up, Tensor gate_up_scales,"
+            " Tensor down, Tensor down_scales, str activation, bool pow2, int chunk_tokens,"
+            ' str variant="") -> Tensor',
+            lambda x, _ids, _weights, _gate_up, _scales, down, *_: x.new_empty(
+                (x.shape[0], down.shape[1])
+            ),
+        )
 
     def implement(
-        self, quantize: Callable[..., tuple[Tensor, Tensor]], gemm: Callable[..., Tensor]
+        self,
+        quantize: Callable[..., tuple[Tensor, Tensor]],
+        gemm: Callable[..., Tensor],
+        run_experts: Callable[[ExpertsChunk], None],
     ) -> None:
         def linear(
             x: Tensor, weight: Tensor, scales: Tensor, lead: int, pow2: bool, variant: str = ""
         ) -> Tensor:
             return gemm(*quantize(x, lead, pow2, variant), weight, scales, x.dtype, variant)
 
-        for op, function in (self.quantize, quantize), (self.gemm, gemm), (self.linear, linear):
+        def experts(
+            x: Tensor,
+            ids: Tensor,
+            weights: Tensor,
+            gate_up: Tensor,
+            gate_up_scales: Tensor,
+            down: Tensor,
+            down_scales: Tensor,
+            activation: str,
+            pow2: bool,
+            chunk_tokens: int,
+            variant: str = "",
+        ) -> Tensor:
+            out = x.new_empty((x.shape[0], down.shape[1]))
+            layer = Packed(gate_up, gate_up_scales), Packed(down, down_scales), activation, pow2
+            for first in range(0, len(x), chunk_tokens):
+                rows = slice(first, first + chunk_tokens)
+                run_experts(
+                    ExpertsChunk(x[rows], ids[rows], weights[rows], out[rows], *layer, variant)
+                )
+            return out
+
+        functions = quantize, gemm, linear, experts
+        for op, function in zip(
+            (self.quantize, self.gemm, self.linear, self.experts), functions, strict=True
+        ):
             _LIBRARY.impl(op, function, "CompositeExplicitAutograd")
 
     @staticmethod
@@ -74,13 +135,6 @@ class Ops:
         _LIBRARY.define(name + schema)
         torch.library.register_fake(f"blockfp8::{name}", fake, lib=_LIBRARY)
         return getattr(torch.ops.blockfp8, name).default
-
-
-class Packed(NamedTuple):
-    """A weight as a backend's kernels read it."""
-
-    codes: Tensor  # uint8 [padded rows, groups * 128]
-    scales: Tensor  # float32 [a row for each 128 rows or for each row, groups or 1]
 
 
 class Backend(ABC):
@@ -91,6 +145,8 @@ class Backend(ABC):
     # Backends with the same packing can run each other's weights.
     packing: ClassVar[str] = "rows"
     row_multiple: ClassVar[int] = 8
+    # The most that its experts op holds for one activation: a code, and its share of the rest.
+    scratch_bytes_per_activation: ClassVar[int] = 2
 
     def is_for(self, device: torch.device) -> bool:
         return self.device_types is None or device.type in self.device_types
@@ -119,9 +175,11 @@ class Backend(ABC):
         return False
 
     def pack(self, weight: FP8Tensor) -> Packed:
-        """Takes a matrix in blocks of (128, 128), (1, 128) or (1, -1), and leaves it as it is."""
-        rows, columns = weight.values.shape
+        """Takes matrices in blocks of (128, 128), (1, 128) or (1, -1). May share their memory."""
+        rows, columns = weight.values.shape[-2:]
         extra_rows = -rows % self.row_multiple
-        codes = pad(weight.values.view(torch.uint8), (0, -columns % GROUP, 0, extra_rows))
+        codes = weight.values.view(torch.uint8)
+        if extra_rows or columns % GROUP:
+            codes = pad(codes, (0, -columns % GROUP, 0, extra_rows))
         scales = pad(weight.scales, (0, 0, 0, extra_rows if weight.block[0] == 1 else 0))
         return Packed(codes.contiguous(), scales.contiguous())

@@ -17,6 +17,7 @@ class Cpu(Backend):
     device_types = ("cpu",)
     packing = "panels"
     row_multiple = PANEL
+    scratch_bytes_per_activation = 6  # it also decodes them, to float32 at most
 
     def load(self) -> str | None:
         return load_library("cpu")
@@ -26,8 +27,8 @@ class Cpu(Backend):
 
     def pack(self, weight: FP8Tensor) -> Packed:
         codes, scales = super().pack(weight)
-        rows, columns = codes.shape
+        *stack, rows, columns = codes.shape
         pairs = codes.flatten().view(torch.int16)
-        panels = pairs.view(rows // PANEL, STREAMS, PANEL // STREAMS, columns // 2)
-        ordered = panels.permute(1, 0, 3, 2).flatten()
-        return Packed(ordered.view(torch.uint8).view(rows, columns), scales)
+        panels = pairs.view(*stack, rows // PANEL, STREAMS, PANEL // STREAMS, columns // 2)
+        ordered = panels.transpose(-4, -3).transpose(-2, -1).flatten()
+        return Packed(ordered.view(torch.uint8).view(codes.shape), scales)

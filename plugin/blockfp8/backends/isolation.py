@@ -15,8 +15,9 @@ from typing import IO, Literal
 
 import torch
 
+from blockfp8.backends import checks
 from blockfp8.backends.base import Backend
-from blockfp8.backends.checks import Fault, Subject
+from blockfp8.backends.checks.subject import Fault, Subject
 
 Suite = Literal["short_cases", "all_cases"]
 
@@ -144,7 +145,7 @@ def _work(descriptor: str, target: str, device_name: str, suite: str, *variants:
     try:
         for variant in variants:
             torch.manual_seed(0)
-            for case in getattr(Subject(backend, variant, device), suite)():
+            for case in getattr(checks, suite)(Subject(backend, variant, device)):
                 events.send(("started", case.name))
                 events.send(("passed", case.run()))
             events.send(("finished",))

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from blockfp8.backends.base import Backend, Ops, scale_pitch
+from blockfp8.backends.base import Backend, ExpertsChunk, Ops, scale_pitch
 from blockfp8.formats import fp8
-from blockfp8.formats.fp8 import ACTIVATION_BLOCK, FP8, GROUP
+from blockfp8.formats.fp8 import ACTIVATION_BLOCK, FP8, GATE_ACTIVATIONS, GROUP
 
 
 def _quantize(x: Tensor, lead: int, pow2: bool, variant: str = "") -> tuple[Tensor, Tensor]:
@@ -39,10 +39,26 @@ def _gemm(
     return total.to(dtype)
 
 
+def _experts(chunk: ExpertsChunk) -> None:
+    """Every expert sees every token, so that no shape depends on the ids and graphs can replay."""
+    x, ids, dtype = chunk.x, chunk.ids, chunk.x.dtype
+    activations = _quantize(x, 0, chunk.pow2)
+    by_route = x.new_zeros((*ids.shape, chunk.out.shape[1]), dtype=torch.float32)
+    for expert in range(len(chunk.down.codes)):
+        gate_up, down = ((w.codes[expert], w.scales[expert]) for w in (chunk.gate_up, chunk.down))
+        gate, up = _gemm(*activations, *gate_up, dtype).float().chunk(2, dim=1)
+        gated = GATE_ACTIVATIONS[chunk.activation](gate) * up
+        product = _gemm(*_quantize(gated, 0, chunk.pow2), *down, dtype)
+        weighted = chunk.weights[..., None] * product[:, None]
+        by_route = torch.where(ids[..., None] == expert, weighted, by_route)
+    is_bad = (ids < -1) | (ids >= len(chunk.down.codes))
+    chunk.out.copy_(by_route.masked_fill(is_bad[..., None], torch.nan).sum(dim=1))
+
+
 class Reference(Backend):
     name = "reference"
     ops = Ops(name)
-    ops.implement(_quantize, _gemm)
+    ops.implement(_quantize, _gemm, _experts)
 
     def needs_startup_check(self, device: torch.device) -> bool:
         return False

@@ -12,7 +12,7 @@ from blockfp8.backends.cutlass import Cutlass
 from blockfp8.backends.reference import Reference
 from blockfp8.backends.startup import startup_fault
 from blockfp8.backends.triton import Triton
-from blockfp8.formats.fp8 import Block
+from blockfp8.formats.fp8 import REAL_DTYPES, Block
 
 logger = logging.getLogger(__name__)
 
@@ -41,6 +41,23 @@ def choose(device: torch.device, block: Block, dtype: torch.dtype, name: str | N
                 return Choice(backend, passed_over)
             passed_over[backend.name] = reason
     raise AssertionError("the reference backend objects to nothing")
+
+
+def choose_for_dtypes(
+    device: torch.device, block: Block, dtype: torch.dtype | None, name: str | None
+) -> tuple[Backend, dict[torch.dtype, Backend]]:
+    """The backend for `dtype`, or else for bfloat16, and who runs its packing for each dtype."""
+    if dtype is not None and dtype not in REAL_DTYPES:
+        raise TypeError(f"dtype must be bfloat16, float16 or float32, not {dtype}")
+    best = choose(device, block, dtype or torch.bfloat16, name).backend
+    backends = {}
+    for candidate in (dtype,) if dtype else REAL_DTYPES:
+        if not best.declines(block, candidate):
+            backends[candidate] = best
+        elif name is None:
+            backends[candidate] = choose(device, block, candidate, name).backend
+            assert backends[candidate].packing == best.packing
+    return best, backends
 
 
 def backend_named(name: str) -> Backend:

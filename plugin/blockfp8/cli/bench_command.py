@@ -7,11 +7,13 @@ from rich.table import Column, Table
 from blockfp8.backends.selection import local_devices
 from blockfp8.backends.startup import describe_device
 from blockfp8.cli.report import write_report
-from blockfp8.measure.bench import SHAPES, TOKEN_COUNTS, Measurement, backends_to_time, bench
+from blockfp8.measure.bench import Measurement, backends_to_time
+from blockfp8.measure.bench_experts import LAYERS, bench_experts
+from blockfp8.measure.bench_linear import SHAPES, bench_linear
 from blockfp8.measure.peers import measure_ceiling
 
 # Timings of one kernel differ by about this much from sample to sample.
-NOISE = 1.05
+NOISE = 1.1
 
 
 def run(json_file: Path | None) -> int:
@@ -31,10 +33,13 @@ def run(json_file: Path | None) -> int:
         "Our times include the quantizer. A ratio above 1 means that we are faster."
     )
     measurements: list[Measurement] = []
-    for features, depth in SHAPES[device.type]:
-        with console.status(f"Timing N={features}, K={depth}"):
-            rows = list(bench(device, ceiling, features, depth, TOKEN_COUNTS[device.type]))
-        console.print(_table(f"\nN={features}, K={depth}", rows))
+    for layer in (
+        *(bench_linear(shape, device, ceiling) for shape in SHAPES[device.type]),
+        *(bench_experts(experts, device, ceiling) for experts in LAYERS[device.type]),
+    ):
+        with console.status("Timing"):
+            rows = list(layer)
+        console.print(_table(rows))
         for name, reason in {n: r for row in rows for n, r in row.failures.items()}.items():
             console.print(f"{name} could not run: {reason}")
         measurements += rows
@@ -44,10 +49,14 @@ def run(json_file: Path | None) -> int:
     return 0
 
 
-def _table(title: str, rows: list[Measurement]) -> Table:
+def _table(rows: list[Measurement]) -> Table:
     peers = list(dict.fromkeys(name for row in rows for name in row.speedups))
     headers = ["rows", "backend", "µs", "TFLOPS", "GB/s", "ceiling", *peers, "faster variant"]
-    table = Table(*(Column(header, justify="right") for header in headers), title=title, box=None)
+    table = Table(
+        *(Column(header, justify="right") for header in headers),
+        title=f"\n{rows[0].layer}",
+        box=None,
+    )
     for row in rows:
         variant, seconds = min(row.variant_seconds.items(), key=lambda item: item[1])
         table.add_row(

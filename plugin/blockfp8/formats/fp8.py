@@ -1,10 +1,12 @@
 """Block-scaled FP8: the definition, in plain torch, that every backend is held to."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
+from torch.nn.functional import gelu, pad, silu
 
 Block = tuple[int, int]
 
@@ -15,6 +17,13 @@ FP8 = torch.float8_e4m3fn
 REAL_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 MAX_VALUE = 448.0
 MIN_AMAX = 1e-10
+
+# Experts compute down(activation(gate(x)) * up(x)).
+GATE_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": silu,
+    "gelu": gelu,
+    "gelu_tanh": partial(gelu, approximate="tanh"),
+}
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,7 +2,8 @@
 
 from blockfp8.backends.selection import available_backends
 from blockfp8.formats.fp8 import FP8Tensor
+from blockfp8.ops.experts import Experts
 from blockfp8.ops.linear import Linear
 from blockfp8.ops.quantization import quantize
 
-__all__ = ["FP8Tensor", "Linear", "available_backends", "quantize"]
+__all__ = ["Experts", "FP8Tensor", "Linear", "available_backends", "quantize"]

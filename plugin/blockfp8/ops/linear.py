@@ -1,11 +1,10 @@
-from typing import NoReturn
-
 import torch
 from torch import Tensor, nn
 
-from blockfp8.backends.selection import choose
+from blockfp8.backends.selection import choose_for_dtypes
 from blockfp8.formats.fp8 import REAL_DTYPES, FP8Tensor, check_tensor
-from blockfp8.ops.packing import Placement, check_scales, check_values, regrid
+from blockfp8.ops.arguments import check_input, check_weight
+from blockfp8.ops.packing import Placement, regrid
 
 
 class Linear(nn.Module):
@@ -32,18 +31,11 @@ class Linear(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        _check_arguments(weight, bias, dtype)
+        check_weight("weight", weight, axes=2)
+        if bias is not None:
+            _check_bias(bias, weight)
         weight, device = regrid(weight), weight.values.device
-        best = choose(device, weight.block, dtype or torch.bfloat16, backend).backend
-        self._backends = {}
-        for candidate in (dtype,) if dtype else REAL_DTYPES:
-            if not best.declines(weight.block, candidate):
-                self._backends[candidate] = best
-            elif backend is None:
-                stand_in = choose(device, weight.block, candidate, name=None).backend
-                assert stand_in.packing == best.packing
-                self._backends[candidate] = stand_in
-
+        best, self._backends = choose_for_dtypes(device, weight.block, dtype, backend)
         self.out_features, self.in_features = weight.values.shape
         self.backend = best.name
         self.pow2 = pow2
@@ -54,21 +46,13 @@ class Linear(nn.Module):
         self.device = device
 
     def forward(self, x: Tensor) -> Tensor:
-        backend = self._backends.get(x.dtype) if isinstance(x, Tensor) else None
-        if not (backend and x.ndim and x.shape[-1] == self.in_features and x.device == self.device):
-            self._refuse(x)
+        check_input(x, self._backends, self.in_features, self.device)
         if not self.in_features:
             y = x.new_zeros((*x.shape[:-1], self.out_features))
             return y if self.bias is None else y.add_(self.bias)
-        return self._placement.multiply(backend, x, self.packed, self.bias, self.pow2)
-
-    def _refuse(self, x: Tensor) -> NoReturn:
-        check_tensor("x", x, tuple(self._backends))
-        if x.device != self.device:
-            raise ValueError(
-                f"x is on {x.device}, but this layer stays on {self.device}, where its weight was"
-            )
-        raise ValueError(f"x must be [..., {self.in_features}], not {list(x.shape)}")
+        return self._placement.multiply(
+            self._backends[x.dtype], x, self.packed, self.bias, self.pow2
+        )
 
     def extra_repr(self) -> str:
         return (
@@ -77,20 +61,9 @@ class Linear(nn.Module):
         )
 
 
-def _check_arguments(weight: FP8Tensor, bias: Tensor | None, dtype: torch.dtype | None) -> None:
-    if not isinstance(weight, FP8Tensor):
-        raise TypeError(
-            f"weight must be an FP8Tensor, as from blockfp8.quantize, not {type(weight).__name__}"
-        )
-    if weight.values.dim() != 2:
-        raise ValueError(f"weight must be a matrix, not of shape {list(weight.values.shape)}")
-    check_values(weight.values, "weight")
-    check_scales(weight.scales, "weight")
-    if dtype is not None and dtype not in REAL_DTYPES:
-        raise TypeError(f"dtype must be bfloat16, float16 or float32, not {dtype}")
-    if bias is not None:
-        check_tensor("bias", bias, REAL_DTYPES)
-        if bias.shape != weight.values.shape[:1]:
-            raise ValueError(f"bias must be [{len(weight.values)}], not {list(bias.shape)}")
-        if bias.device != weight.values.device:
-            raise ValueError(f"bias is on {bias.device}, the weight on {weight.values.device}")
+def _check_bias(bias: Tensor, weight: FP8Tensor) -> None:
+    check_tensor("bias", bias, REAL_DTYPES)
+    if bias.shape != weight.values.shape[:1]:
+        raise ValueError(f"bias must be [{len(weight.values)}], not {list(bias.shape)}")
+    if bias.device != weight.values.device:
+        raise ValueError(f"bias is on {bias.device}, the weight on {weight.values.device}")

@@ -74,14 +74,3 @@ def regrid(weight: FP8Tensor) -> FP8Tensor:
         return weight
     scales = weight.scales.expand(grid_shape(weight.values.shape, WEIGHT_BLOCK))
     return FP8Tensor(weight.values, scales, WEIGHT_BLOCK)
-
-
-def check_values(values: Tensor, name: str) -> None:
-    """Kernels that decode with bit moves would read e4m3's NaN as 480."""
-    if values.numel() and (values.view(torch.uint8) | 0x80).max() == 0xFF:
-        raise ValueError(f"{name} holds NaN or infinity")
-
-
-def check_scales(scales: Tensor, name: str) -> None:
-    if not (scales.isfinite() & (scales >= 0)).all():
-        raise ValueError(f"{name} holds a negative, infinite or NaN scale")

@@ -4,13 +4,13 @@ import torch
 from triton import knobs
 
 from blockfp8.backends.base import Backend, Ops
-from blockfp8.backends.triton import launch
+from blockfp8.backends.triton import experts, launch
 
 
 class Triton(Backend):
     name = "triton"
     ops = Ops(name)
-    ops.implement(launch.quantize, launch.gemm)
+    ops.implement(launch.quantize, launch.gemm, experts.run)
     # Under TRITON_INTERPRET=1 the kernels run on CPU tensors, which is how they are tested.
     device_types = ("cuda", "cpu") if knobs.runtime.interpret else ("cuda",)
 

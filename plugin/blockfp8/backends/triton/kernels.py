@@ -38,6 +38,19 @@ def as_operand(codes: tl.tensor, DECODE: tl.constexpr) -> tl.tensor:
     return operand
 
 
+@triton.jit
+def quantize_tile(values: tl.tensor, POW2: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The codes and scales of float32 [tokens, GROUP]."""
+    # The maximum is taken on the bits, because the float one drops NaN.
+    amax = tl.max(values.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1).to(tl.float32, bitcast=True)
+    # Triton's `/` is approximate.
+    scale = tl.div_rn(tl.where(amax < MIN_AMAX, MIN_AMAX, amax), MAX_VALUE)
+    if POW2:
+        rounded = (scale.to(tl.uint32, bitcast=True) + 0x007FFFFF) & INFINITY_BITS
+        scale = tl.where(scale != scale, scale, rounded.to(tl.float32, bitcast=True))
+    return encode(tl.div_rn(values, scale[:, None])), scale
+
+
 @triton.jit(do_not_specialize=["tokens", "pitch"])
 def quantize_kernel(
     x: tl.tensor,
@@ -66,79 +79,51 @@ def quantize_kernel(
         other=0.0,
     ).to(tl.float32)
 
-    # The maximum is taken on the bits, because the float one drops NaN.
-    amax = tl.max(values.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1).to(tl.float32, bitcast=True)
-    # Triton's `/` is approximate.
-    scale = tl.div_rn(tl.where(amax < MIN_AMAX, MIN_AMAX, amax), MAX_VALUE)
-    if POW2:
-        rounded = (scale.to(tl.uint32, bitcast=True) + 0x007FFFFF) & INFINITY_BITS
-        scale = tl.where(scale != scale, scale, rounded.to(tl.float32, bitcast=True))
-
+    tile_codes, scale = quantize_tile(values, POW2)
     tl.store(scales + group * pitch + token, scale, mask=token < pitch)
-    destination = codes + token[:, None] * (groups * GROUP) + column[None, :]
-    tl.store(destination, encode(tl.div_rn(values, scale[:, None])), mask=is_token)
+    tl.store(codes + token[:, None] * (groups * GROUP) + column[None, :], tile_codes, mask=is_token)
 
 
 @triton.jit
-def locate_tile(token_tiles: int, feature_tiles: int) -> tuple[tl.tensor, tl.tensor]:
-    """Walks down bands of token tiles, so that programs which run together share operands in L2."""
-    BAND: tl.constexpr = 8
-    band, index = (
-        tl.program_id(0) // (BAND * feature_tiles),
-        tl.program_id(0) % (BAND * feature_tiles),
-    )
-    height = tl.minimum(token_tiles - band * BAND, BAND)
-    return (band * BAND + index % height).to(tl.int64), (index // height).to(tl.int64)
-
-
-@triton.jit(do_not_specialize=["tokens", "pitch", "groups_per_split", "scale_group_stride"])
-def gemm_kernel(
+def multiply_tile(
     codes: tl.tensor,
     scales: tl.tensor,
     weight: tl.tensor,
     weight_scales: tl.tensor,
-    out: tl.tensor,
-    tokens: int,
-    pitch: int,
-    features: int,
-    depth: int,
-    groups_per_split: int,
-    scale_row_stride: int,
-    scale_group_stride: int,
+    token_row: tl.tensor,
+    first_feature: tl.tensor,
+    first_group: tl.tensor,
+    group_count: tl.tensor,
+    pitch: tl.tensor,
+    features: tl.tensor,
+    depth: tl.tensor,
+    scale_columns: tl.tensor,
     PER_CHANNEL: tl.constexpr,
     DECODE: tl.constexpr,
     SWAP: tl.constexpr,
     TILE_TOKENS: tl.constexpr,
     TILE_FEATURES: tl.constexpr,
-) -> None:
-    """out[split] = the product over that split's groups. The grid is (tiles, splits)."""
+) -> tl.tensor:
+    """The float32 product of some rows of `codes` with a tile of features, over some groups."""
     tl.static_assert(GROUP % TILE_FEATURES == 0)
-    token_tile, feature_tile = locate_tile(
-        tl.cdiv(tokens, TILE_TOKENS), tl.cdiv(features, TILE_FEATURES)
-    )
-    token = token_tile * TILE_TOKENS + tl.arange(0, TILE_TOKENS)
-    feature = feature_tile * TILE_FEATURES + tl.arange(0, TILE_FEATURES)
     # Rows past the edge read the last one, so the loop needs no masks. The store drops them.
-    token_row, weight_row = tl.minimum(token, tokens - 1), tl.minimum(feature, features - 1)
-
-    split = tl.program_id(1).to(tl.int64)
-    first = split * groups_per_split
-    column = first * GROUP + tl.arange(0, GROUP)
+    weight_row = tl.minimum(first_feature + tl.arange(0, TILE_FEATURES), features - 1)
+    column = first_group * GROUP + tl.arange(0, GROUP)
     codes += token_row[:, None] * depth + column[None, :]
     weight += weight_row[:, None] * depth + column[None, :]
-    scales += first * pitch + token_row
-    scale_row = weight_row if PER_CHANNEL else feature_tile * TILE_FEATURES // GROUP
-    weight_scales += scale_row * scale_row_stride + first * scale_group_stride
+    scales += first_group * pitch + token_row
+    weight_scales += (weight_row if PER_CHANNEL else first_feature // GROUP) * scale_columns
+    scale_step = (scale_columns > 1).to(tl.int32)
 
     # Matrix units want 64 rows or more on the left, so few tokens go on the right.
     total = tl.zeros(
         (TILE_FEATURES, TILE_TOKENS) if SWAP else (TILE_TOKENS, TILE_FEATURES), tl.float32
     )
-    for step in range(tl.minimum(groups_per_split, depth // GROUP - first.to(tl.int32))):
+    for step in range(group_count):
         a, b = as_operand(tl.load(codes), DECODE), as_operand(tl.load(weight), DECODE)
         token_scale = tl.load(scales)
         # Indexed, since Triton 3.6 cannot carry a scalar pointer round a loop on AMD.
-        weight_scale = tl.load(weight_scales + step * scale_group_stride)
+        weight_scale = tl.load(weight_scales + (first_group + step) * scale_step)
         if PER_CHANNEL:
             scale = token_scale[:, None] * weight_scale[None, :]
         else:
@@ -150,9 +135,67 @@ def gemm_kernel(
         codes += GROUP
         weight += GROUP
         scales += pitch
-
     if SWAP:
         total = total.T
+    return total
+
+
+@triton.jit
+def locate_tile(token_tiles: int, feature_tiles: int) -> tuple[tl.tensor, tl.tensor]:
+    """Walks down bands of token tiles, so that programs which run together share operands in L2."""
+    BAND: tl.constexpr = 8
+    band = tl.program_id(0) // (BAND * feature_tiles)
+    index = tl.program_id(0) % (BAND * feature_tiles)
+    height = tl.minimum(token_tiles - band * BAND, BAND)
+    return (band * BAND + index % height).to(tl.int64), (index // height).to(tl.int64)
+
+
+@triton.jit(do_not_specialize=["tokens", "pitch", "groups_per_split", "scale_columns"])
+def gemm_kernel(
+    codes: tl.tensor,
+    scales: tl.tensor,
+    weight: tl.tensor,
+    weight_scales: tl.tensor,
+    out: tl.tensor,
+    tokens: int,
+    pitch: int,
+    features: int,
+    depth: int,
+    groups_per_split: int,
+    scale_columns: int,
+    PER_CHANNEL: tl.constexpr,
+    DECODE: tl.constexpr,
+    SWAP: tl.constexpr,
+    TILE_TOKENS: tl.constexpr,
+    TILE_FEATURES: tl.constexpr,
+) -> None:
+    """out[split] = the product over that split's groups. The grid is (tiles, splits)."""
+    token_tile, feature_tile = locate_tile(
+        tl.cdiv(tokens, TILE_TOKENS), tl.cdiv(features, TILE_FEATURES)
+    )
+    token = token_tile * TILE_TOKENS + tl.arange(0, TILE_TOKENS)
+    feature = feature_tile * TILE_FEATURES + tl.arange(0, TILE_FEATURES)
+    split = tl.program_id(1).to(tl.int64)
+    first_group = tl.program_id(1) * groups_per_split
+    total = multiply_tile(
+        codes,
+        scales,
+        weight,
+        weight_scales,
+        token_row=tl.minimum(token, tokens - 1),
+        first_feature=feature_tile * TILE_FEATURES,
+        first_group=first_group.to(tl.int64),
+        group_count=tl.minimum(groups_per_split, depth // GROUP - first_group),
+        pitch=pitch,
+        features=features,
+        depth=depth,
+        scale_columns=scale_columns,
+        PER_CHANNEL=PER_CHANNEL,
+        DECODE=DECODE,
+        SWAP=SWAP,
+        TILE_TOKENS=TILE_TOKENS,
+        TILE_FEATURES=TILE_FEATURES,
+    )
     tl.store(
         out + (split * tokens + token[:, None]) * features + feature[None, :],
         total.to(out.dtype.element_ty),

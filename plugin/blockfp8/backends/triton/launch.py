@@ -105,8 +105,7 @@ def gemm(
         gemm_kernel[tiles, splits](
             *(codes, scales, weight, weight_scales, partials),
             *(tokens, pitch, features, depth, groups_per_split),
-            scale_row_stride=scale_columns,
-            scale_group_stride=int(scale_columns > 1),
+            scale_columns=scale_columns,
             PER_CHANNEL=scale_rows == features,
             **config.constants(),
             **config.options(),

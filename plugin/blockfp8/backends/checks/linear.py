@@ -1,38 +1,25 @@
-"""Cases that hold one kernel variant to the definition, which is evaluated on the CPU."""
+"""Checks of the quantize and linear ops."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 from functools import partial
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from blockfp8.backends.base import Backend, Packed
+from blockfp8.backends.base import Packed
+from blockfp8.backends.checks.subject import (
+    Case,
+    Fault,
+    Subject,
+    captured,
+    random_values,
+    row_errors,
+    within,
+)
 from blockfp8.backends.reference import Reference
 from blockfp8.formats import fp8
 from blockfp8.formats.fp8 import ACTIVATION_BLOCK, FP8, GROUP, WEIGHT_BLOCK, Block, FP8Tensor
-
-# The most that ‖got - want‖ / ‖want‖ may be in any row, against float64.
-TOLERANCE = {torch.bfloat16: 6e-3, torch.float16: 1e-3, torch.float32: 1e-5}
-FP8_TENSOR_CORE_TOLERANCE = 1e-2
-
-
-class Fault(Exception):
-    """A kernel gave a wrong result."""
-
-
-class Case(NamedTuple):
-    name: str
-    run: Callable[[], float]  # returns the error, or raises Fault
-
-
-def random_matrix(rows: int, columns: int, block: Block) -> Tensor:
-    """Blocks differ widely in size, so that a misplaced scale shows."""
-    sizes = 2 ** (4 * torch.rand(fp8.grid_shape((rows, columns), block)) - 2)
-    ones = torch.ones(rows, columns).to(FP8)
-    return torch.randn(rows, columns) * FP8Tensor(ones, sizes, block).dequantize()
 
 
 def finite_codes() -> Tensor:
@@ -50,14 +37,8 @@ def rounding_probes() -> Tensor:
     return torch.cat([rows * scale for scale in (1, 3, 0.7, 1e-3, 1e-14, 0, 97.3)])
 
 
-@dataclass(frozen=True)
-class Subject:
-    backend: Backend
-    variant: str
-    device: torch.device
-
+class LinearChecks(Subject):
     def short_cases(self) -> Iterator[Case]:
-        """What the start-up check runs: few kernels to compile, and seconds to run."""
         bf16 = torch.bfloat16
         yield Case("quantizer, ties", partial(self._quantizer, rounding_probes().to(bf16)))
         yield self._product_case(3, 208, 1100)
@@ -67,12 +48,11 @@ class Subject:
             yield self._product_case(1100, 4624, 384)
             yield Case("CUDA graph replay", self._graph_replay)
 
-    def all_cases(self) -> Iterator[Case]:
-        yield from self.short_cases()
+    def further_cases(self) -> Iterator[Case]:
         for dtype in fp8.REAL_DTYPES:
             if self.backend.declines(WEIGHT_BLOCK, dtype):
                 continue
-            wide = random_matrix(37, 700, ACTIVATION_BLOCK).to(dtype)
+            wide = random_values((37, 700), ACTIVATION_BLOCK).to(dtype)
             for name, x, lead, pow2 in [
                 ("ties", rounding_probes().to(dtype), 0, False),
                 ("pow2 scales", rounding_probes().to(dtype), 0, True),
@@ -101,7 +81,7 @@ class Subject:
         def run() -> float:
             x, weight = self._problem(tokens, features, lead + depth, dtype, block)
             x = x[:, lead:]
-            return self._error(self._linear(x, self._pack(weight), lead), x, weight, lead)
+            return self._error(self._linear(x, self.pack(weight), lead), x, weight, lead)
 
         return Case(f"{tokens} x {features} x {depth}, {dtype}, scales per {block}", run)
 
@@ -115,7 +95,7 @@ class Subject:
 
     def _no_tokens(self) -> float:
         x, weight = self._problem(0, 64, 256)
-        if (shape := self._linear(x, self._pack(weight)).shape) != (0, 64):
+        if (shape := self._linear(x, self.pack(weight)).shape) != (0, 64):
             raise Fault(f"the result has shape {tuple(shape)}")
         return 0.0
 
@@ -126,7 +106,7 @@ class Subject:
         weight = FP8Tensor(rotations.view(FP8), torch.ones(1, 2))
         x = torch.eye(256, dtype=torch.bfloat16, device=self.device) * 256
         for rows in slice(None), slice(1):  # one token can take another path
-            got = self.backend.ops.linear(x[rows], *self._pack(weight), 0, True, self.variant)
+            got = self.backend.ops.linear(x[rows], *self.pack(weight), 0, True, self.variant)
             if wrong := int((got.cpu() != weight.dequantize().T[rows] * 256).sum()):
                 raise Fault(f"{wrong} of {got.numel()} weights came out changed")
         return 0.0
@@ -134,7 +114,7 @@ class Subject:
     def _spoiled_rows(self) -> float:
         x, weight = self._problem(9, 128, 300)
         x[1, 5], x[4, 299], x[8, 130] = torch.nan, torch.inf, -torch.inf
-        got = self._linear(x, self._pack(weight)).cpu()
+        got = self._linear(x, self.pack(weight)).cpu()
         sound = x.isfinite().all(dim=1)
         if got[~sound].isfinite().any():
             raise Fault("a row with NaN or infinity gave finite results")
@@ -142,16 +122,12 @@ class Subject:
 
     def _graph_replay(self) -> float:
         x, weight = self._problem(3, 208, 1100)
-        packed, placeholder = self._pack(weight), torch.zeros_like(x, device=self.device)
-        self._linear(placeholder, packed)  # compiles outside the capture
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            out = self._linear(placeholder, packed)
+        packed, placeholder = self.pack(weight), torch.zeros_like(x, device=self.device)
+        replay = captured(partial(self._linear, placeholder, packed))
         errors = []
         for fresh in x, x.flip(1):
             placeholder.copy_(fresh)
-            graph.replay()
-            errors.append(self._error(out, fresh, weight))
+            errors.append(self._error(replay(), fresh, weight))
         return max(errors)
 
     @staticmethod
@@ -162,11 +138,8 @@ class Subject:
         dtype: torch.dtype = torch.bfloat16,
         block: Block = WEIGHT_BLOCK,
     ) -> tuple[Tensor, FP8Tensor]:
-        x = random_matrix(tokens, depth, ACTIVATION_BLOCK).to(dtype)
-        return x, fp8.quantize(random_matrix(features, depth, block), block, pow2=False)
-
-    def _pack(self, weight: FP8Tensor) -> Packed:
-        return Packed(*(tensor.to(self.device) for tensor in self.backend.pack(weight)))
+        x = random_values((tokens, depth), ACTIVATION_BLOCK).to(dtype)
+        return x, fp8.quantize(random_values((features, depth), block), block, pow2=False)
 
     def _linear(self, x: Tensor, packed: Packed, lead: int = 0) -> Tensor:
         return self.backend.ops.linear(x.to(self.device), *packed, lead, False, self.variant)
@@ -174,11 +147,4 @@ class Subject:
     def _error(self, got: Tensor, x: Tensor, weight: FP8Tensor, lead: int = 0) -> float:
         activations = fp8.quantize(pad(x, (lead, 0)), ACTIVATION_BLOCK, pow2=False)
         want = activations.dequantize().double() @ weight.dequantize().double().T
-        difference = got.cpu()[:, : want.shape[1]] - want
-        error = float((difference.norm(dim=1) / want.norm(dim=1)).max())
-        limit = TOLERANCE[x.dtype]
-        if self.backend.uses_fp8_tensor_cores(self.variant):
-            limit = max(limit, FP8_TENSOR_CORE_TOLERANCE)
-        if not error <= limit:  # also when it is NaN
-            raise Fault(f"the error is {error:.1e}, over the limit of {limit:.0e}")
-        return error
+        return within(row_errors(got, want).max(), self.tolerance(x.dtype))

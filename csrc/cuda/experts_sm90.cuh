@@ -1,0 +1,89 @@
+// The arguments that a grouped GEMM is launched with. Those of each expert are made on the device.
+#pragma once
+
+#include "cuda/collective_sm90.cuh"
+#include "cuda/experts_steps.cuh"
+
+namespace blockfp8::cuda {
+
+template <int kIndex>
+class GroupedSm90 {
+  using Collective = CollectiveSm90<kIndex, Grouped>;
+  using ScaleConfig = typename Collective::ScaleConfig;
+
+ public:
+  using Kernel = typename Collective::Kernel;
+
+  GroupedSm90(Arena& arena, int experts, const Projection& projection, const SlotRows& rows)
+      : experts_(experts), projection_(projection), rows_(rows) {
+    const auto take = [&](auto*&... arrays) {
+      ((arrays = arena.take<std::remove_reference_t<decltype(*arrays)>>(experts)), ...);
+    };
+    take(shapes_, a_, b_, code_strides_, a_scales_, b_scales_, a_scale_layouts_, b_scale_layouts_,
+         d_, d_strides_);
+  }
+
+  BLOCKFP8_HOST_DEVICE void describe(int64_t expert, int64_t first_slot, int slots) const {
+    const int features = projection_.features, depth = projection_.depth();
+    const auto [m, n] = Collective::as_a_and_b(slots, features);
+    const auto [a, b] = Collective::template as_a_and_b<const uint8_t*>(
+        rows_.codes + first_slot * depth, projection_.weight_of(expert));
+    const auto [a_scales, b_scales] = Collective::template as_a_and_b<const float*>(
+        rows_.scales + first_slot * projection_.groups, projection_.scales_of(expert));
+    shapes_[expert] = {m, n, depth};
+    a_[expert] = reinterpret_cast<const Code*>(a);
+    b_[expert] = reinterpret_cast<const Code*>(b);
+    cute::get<0>(code_strides_[expert]) = depth;
+    a_scales_[expert] = a_scales;
+    b_scales_[expert] = b_scales;
+    a_scale_layouts_[expert] = ScaleConfig::tile_atom_to_shape_SFA(shapes_[expert]);
+    b_scale_layouts_[expert] = ScaleConfig::tile_atom_to_shape_SFB(shapes_[expert]);
+    d_[expert] = reinterpret_cast<Output*>(rows_.products + first_slot * features);
+    cute::get<Collective::kSwapped ? 1 : 0>(d_strides_[expert]) = features;
+  }
+
+  BLOCKFP8_HOST_DEVICE typename Kernel::Arguments arguments() const {
+    typename Kernel::Arguments args{};
+    args.mode = gemm::GemmUniversalMode::kGrouped;
+    args.problem_shape = {experts_, shapes_, /*host_problem_shapes=*/nullptr};
+    args.mainloop = {a_,        code_strides_,    b_,        code_strides_,
+                     a_scales_, a_scale_layouts_, b_scales_, b_scale_layouts_};
+    args.epilogue.ptr_D = d_;
+    args.epilogue.dC = args.epilogue.dD = d_strides_;
+    return args;
+  }
+
+ private:
+  int experts_;
+  Projection projection_;
+  SlotRows rows_;
+
+  // Arrays with an element for each expert.
+  cute::Shape<int, int, int>* shapes_;
+  const Code **a_, **b_;
+  typename Kernel::InternalStrideA* code_strides_;
+  const float **a_scales_, **b_scales_;
+  typename ScaleConfig::LayoutSFA* a_scale_layouts_;
+  typename ScaleConfig::LayoutSFB* b_scale_layouts_;
+  Output** d_;
+  typename Kernel::InternalStrideD* d_strides_;
+};
+
+// Where everything of one call lies in its scratch memory.
+template <int kIndex>
+struct ExpertsSm90 {
+  ExpertsScratch scratch;
+  GroupedSm90<kIndex> gate_up, down;
+
+  ExpertsSm90(Arena& arena, const ExpertsProblem& p)
+      : scratch(arena, p),
+        gate_up(arena, p.experts, p.gate_up, scratch.gate_up),
+        down(arena, p.experts, p.down, scratch.down) {}
+
+  BLOCKFP8_HOST_DEVICE void operator()(int64_t expert, int64_t first_slot, int slots) const {
+    gate_up.describe(expert, first_slot, slots);
+    down.describe(expert, first_slot, slots);
+  }
+};
+
+}  // namespace blockfp8::cuda

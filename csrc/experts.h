@@ -1,0 +1,63 @@
+// A layer of experts as the CPU and CUDA kernels see it:
+// out = sum over a token's routes of weight * down(activation(gate(x)) * up(x)).
+#pragma once
+
+#include <cmath>
+
+#include "format.h"
+
+namespace blockfp8 {
+
+enum class Activation { kSilu, kGelu, kGeluTanh };
+
+BLOCKFP8_HOST_DEVICE float activate(Activation activation, float x) {
+  switch (activation) {
+    case Activation::kSilu:
+      return x / (1.0f + expf(-x));
+    case Activation::kGelu:
+      return 0.5f * x * (1.0f + erff(x * 0.70710678f));
+    default:
+      return 0.5f * x * (1.0f + tanhf(0.79788456f * (x + 0.044715f * x * x * x)));
+  }
+}
+
+// One packed weight for each expert.
+struct Projection {
+  const uint8_t* weight;  // [experts, features, groups * kGroup]
+  const float* scales;    // [experts, scale_rows, scale_columns]
+  int64_t features, groups, scale_rows, scale_columns;
+
+  BLOCKFP8_HOST_DEVICE int64_t depth() const { return groups * kGroup; }
+  BLOCKFP8_HOST_DEVICE const uint8_t* weight_of(int64_t expert) const {
+    return weight + expert * features * depth();
+  }
+  BLOCKFP8_HOST_DEVICE const float* scales_of(int64_t expert) const {
+    return scales + expert * scale_rows * scale_columns;
+  }
+};
+
+// A route is one of a token's choices of expert. Sorted by expert, each route has a slot.
+constexpr int32_t kSkipped = -1;  // as an id, and as the slot of a route with no expert
+
+struct ExpertsProblem {
+  const void* x;  // [tokens, columns], strided
+  int64_t tokens, columns, row_stride, column_stride;
+  const int32_t* ids;    // [tokens, top_k]
+  const float* weights;  // [tokens, top_k]
+  int64_t top_k, experts;
+  Projection gate_up;  // the gate's rows, then as many of up's: down.depth() each
+  Projection down;
+  Activation activation;
+  bool pow2;
+  void* out;  // [tokens, down.features]
+
+  BLOCKFP8_HOST_DEVICE int64_t routes() const { return tokens * top_k; }
+  BLOCKFP8_HOST_DEVICE bool is_expert(int32_t id) const { return 0 <= id && id < experts; }
+
+  // What a route with no expert adds. A GPU cannot raise an error, so a bad id spoils its token.
+  BLOCKFP8_HOST_DEVICE float without_expert(int64_t route) const {
+    return ids[route] == kSkipped ? 0.0f : NAN;
+  }
+};
+
+}  // namespace blockfp8

@@ -1,0 +1,46 @@
+"""Checks on what layers are given, so that no kernel has to trust it."""
+
+from collections.abc import Collection
+
+import torch
+from torch import Tensor
+
+from blockfp8.formats.fp8 import FP8Tensor, check_tensor
+
+
+def check_input(
+    x: Tensor, dtypes: Collection[torch.dtype], features: int, device: torch.device
+) -> None:
+    if not isinstance(x, Tensor) or x.dtype not in dtypes:
+        check_tensor("x", x, tuple(dtypes))
+    if not x.ndim or x.shape[-1] != features:
+        raise ValueError(f"x must be [..., {features}], not {list(x.shape)}")
+    if x.device != device:
+        raise ValueError(
+            f"x is on {x.device}, but this layer stays on {device}, where its weight was"
+        )
+
+
+def check_weight(name: str, weight: FP8Tensor, axes: int) -> None:
+    if not isinstance(weight, FP8Tensor):
+        raise TypeError(
+            f"{name} must be an FP8Tensor, as from blockfp8.quantize, not {type(weight).__name__}"
+        )
+    if weight.values.dim() != axes:
+        raise ValueError(f"{name} must have {axes} axes, not the shape {list(weight.values.shape)}")
+    check_values(name, weight.values)
+    check_scales(name, weight.scales)
+
+
+def check_values(name: str, values: Tensor) -> None:
+    """Kernels that decode with bit moves would read e4m3's NaN as 480."""
+    if values.is_meta or not values.numel():
+        return
+    # The NaN codes, 0x7F and 0xFF, are the largest of each byte type. This takes no copy.
+    if values.view(torch.int8).max() == 0x7F or values.view(torch.uint8).max() == 0xFF:
+        raise ValueError(f"{name} holds NaN or infinity")
+
+
+def check_scales(name: str, scales: Tensor) -> None:
+    if not scales.is_meta and not (scales.isfinite() & (scales >= 0)).all():
+        raise ValueError(f"{name} holds a negative, infinite or NaN scale")

@@ -1,0 +1,139 @@
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad
+
+from blockfp8.backends.base import Backend, Packed
+from blockfp8.backends.selection import choose_for_dtypes
+from blockfp8.formats.fp8 import FP8, GATE_ACTIVATIONS, GROUP, REAL_DTYPES, FP8Tensor, check_tensor
+from blockfp8.ops.arguments import check_input, check_weight
+from blockfp8.ops.packing import regrid
+
+# The most scratch memory that a call takes. Longer batches run in chunks.
+SCRATCH_BYTES = 1 << 30
+
+
+@dataclass(frozen=True)
+class ExpertsRecipe:
+    """How packed experts are run. Holds no tensor."""
+
+    activation: str
+    pow2: bool
+
+    def run(
+        self,
+        backend: Backend,
+        x: Tensor,
+        ids: Tensor,
+        weights: Tensor,
+        gate_up: Packed,
+        down: Packed,
+    ) -> Tensor:
+        if not (down.codes.numel() and ids.shape[1]):  # as on a rank that has no block of them
+            return torch.zeros_like(x)
+        route_bytes = scratch_bytes_per_route(backend, x.dtype, gate_up, down)
+        y = backend.ops.experts(
+            *(x, ids.to(torch.int32).contiguous(), weights.float().contiguous(), *gate_up, *down),
+            *(self.activation, self.pow2, max(1, SCRATCH_BYTES // (route_bytes * ids.shape[1]))),
+        )
+        return y if y.shape[1] == x.shape[1] else y[:, : x.shape[1]].contiguous()
+
+
+def scratch_bytes_per_route(
+    backend: Backend, dtype: torch.dtype, gate_up: Packed, down: Packed
+) -> int:
+    """The inputs and the results of both projections."""
+    inputs = gate_up.codes.shape[2] + down.codes.shape[2]
+    results = gate_up.codes.shape[1] + down.codes.shape[1]
+    return inputs * backend.scratch_bytes_per_activation + results * dtype.itemsize
+
+
+class Experts(nn.Module):
+    """`Σ weight · down(activation(gate(x)) * up(x))` over each token's experts, for inference.
+
+    Like `Linear`, it stays on its weights' device and keeps them out of `state_dict`.
+
+    Args:
+        gate, up: Stacks [experts, width, hidden], in blocks of one size.
+        down: A stack [experts, hidden, width].
+        backend, pow2, dtype: As for `Linear`.
+        activation: "silu", "gelu" or "gelu_tanh".
+    """
+
+    def __init__(
+        self,
+        gate: FP8Tensor,
+        up: FP8Tensor,
+        down: FP8Tensor,
+        backend: str | None = None,
+        *,
+        activation: str = "silu",
+        pow2: bool = False,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        _check_arguments(gate, up, down, activation)
+        self.num_experts, self.width, self.hidden_size = gate.values.shape
+        self.device = gate.values.device
+        gate_up, down = _join(regrid(gate), regrid(up)), regrid(down)
+        finest = min(gate_up.block, down.block)
+        best, self._backends = choose_for_dtypes(self.device, finest, dtype, backend)
+        self.backend = best.name
+        self.gate_up, self.down = best.pack(gate_up), best.pack(down)
+        self._recipe = ExpertsRecipe(activation, pow2)
+
+    def forward(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
+        """`x` is [..., hidden]; the others are [..., top_k]. An id of -1 is skipped.
+
+        Any other id that is no expert's makes its token NaN, since raising would stall a GPU.
+        """
+        check_input(x, self._backends, self.hidden_size, self.device)
+        check_tensor("topk_ids", topk_ids, (torch.int32, torch.int64))
+        check_tensor("topk_weights", topk_weights, REAL_DTYPES)
+        for name, routing in ("topk_ids", topk_ids), ("topk_weights", topk_weights):
+            if routing.ndim != x.ndim or routing.shape != (*x.shape[:-1], topk_ids.shape[-1]):
+                raise ValueError(
+                    f"{name} must be [..., top_k] for x of {list(x.shape)}, "
+                    f"not {list(routing.shape)}"
+                )
+            if routing.device != self.device:
+                raise ValueError(f"{name} is on {routing.device}, but x is on {self.device}")
+        if topk_ids.dtype == torch.int64:  # so that narrowing cannot make a bad id a good one
+            topk_ids = topk_ids.clamp(-2, self.num_experts)
+        rows, ids, weights = (each[None].flatten(0, -2) for each in (x, topk_ids, topk_weights))
+        y = self._recipe.run(self._backends[x.dtype], rows, ids, weights, self.gate_up, self.down)
+        return y.reshape(x.shape)
+
+    def extra_repr(self) -> str:
+        return (
+            f"num_experts={self.num_experts}, hidden_size={self.hidden_size}, width={self.width}, "
+            f"activation={self._recipe.activation!r}, backend={self.backend!r}"
+        )
+
+
+def _join(gate: FP8Tensor, up: FP8Tensor) -> FP8Tensor:
+    """The gate's rows, then up's, each padded to whole blocks."""
+    if gate.block != up.block:
+        raise ValueError(f"gate is in blocks of {gate.block}, but up in blocks of {up.block}")
+    rows = (0, 0, 0, -gate.values.shape[1] % GROUP)
+    codes = [pad(part.values.view(torch.uint8), rows) for part in (gate, up)]
+    scales = [pad(part.scales, rows) if part.block[0] == 1 else part.scales for part in (gate, up)]
+    return FP8Tensor(torch.cat(codes, dim=1).view(FP8), torch.cat(scales, dim=1), gate.block)
+
+
+def _check_arguments(gate: FP8Tensor, up: FP8Tensor, down: FP8Tensor, activation: str) -> None:
+    stacks = {"gate": gate, "up": up, "down": down}
+    for name, stack in stacks.items():
+        check_weight(name, stack, axes=3)
+    if not gate.values.shape == up.values.shape == down.values.mT.shape:
+        shapes = ", ".join(f"{name} {list(stack.values.shape)}" for name, stack in stacks.items())
+        raise ValueError(
+            f"gate and up must be [E, width, hidden] and down [E, hidden, width]: {shapes}"
+        )
+    if not gate.values.device == up.values.device == down.values.device:
+        raise ValueError("gate, up and down must be on one device")
+    if activation not in GATE_ACTIVATIONS:
+        raise ValueError(
+            f"activation must be one of {', '.join(GATE_ACTIVATIONS)}, not {activation!r}"
+        )

@@ -9,8 +9,8 @@ from vllm.model_executor.layers.quantization.base_config import (
 )
 from vllm.transformers_utils.config import get_safetensors_params_metadata
 
-from blockfp8.checkpoint.plan import Plan
-from blockfp8.checkpoint.scheme import CheckpointError, Scheme, read_scheme
+from blockfp8.checkpoint.plan import Plan, is_worth_quantizing
+from blockfp8.checkpoint.scheme import Scheme, read_scheme
 from blockfp8.serving import NAME
 
 
@@ -58,18 +58,36 @@ class BlockFp8Config(QuantizationConfig):
     def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
         self.plan.add_aliases(hf_to_vllm_mapper.map_name)
 
-    def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> QuantizeMethodBase | None:
+    @staticmethod
+    def get_cache_scale_mapper() -> Any:
+        from vllm.model_executor.layers.quantization.fp8 import Fp8Config
+
+        return Fp8Config.get_cache_scale_mapper()
+
+    def get_quant_method(self, layer: Any, prefix: str) -> QuantizeMethodBase | None:
+        from vllm.model_executor.layers.attention import Attention, MLAAttention
         from vllm.model_executor.layers.fused_moe import RoutedExperts
         from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
+        from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
 
         from blockfp8.serving.linear import BlockFp8LinearMethod
+        from blockfp8.serving.moe import BlockFp8MoEMethod
+        from blockfp8.serving.tensors import silence_dtype_warnings
 
-        if isinstance(layer, RoutedExperts):
-            raise CheckpointError(f"{prefix}: blockfp8 does not run mixture-of-experts layers")
-        if not isinstance(layer, LinearBase):
-            return None
-        parent, dot, leaf = prefix.rpartition(".")
-        parts = [parent + dot + part for part in self.packed_modules_mapping.get(leaf, [leaf])]
-        if self.scheme and not self.plan.is_fp8(prefix, parts):
+        if not self.scheme:
+            silence_dtype_warnings()
+        if isinstance(layer, LinearBase):
+            parent, dot, leaf = prefix.rpartition(".")
+            parts = [parent + dot + part for part in self.packed_modules_mapping.get(leaf, [leaf])]
+            if self._is_fp8(prefix, parts):
+                return BlockFp8LinearMethod(self.scheme, prefix, parts)
             return UnquantizedLinearMethod()
-        return BlockFp8LinearMethod(self.scheme, prefix, parts)
+        if isinstance(layer, RoutedExperts) and self._is_fp8(prefix, [prefix]):
+            self.plan.check_experts(prefix, layer.moe_config.intermediate_size)
+            return BlockFp8MoEMethod(self.scheme, layer)
+        if isinstance(layer, Attention | MLAAttention) and self.scheme:
+            return BaseKVCacheMethod(self)  # loads the checkpoint's KV-cache scales, if it has any
+        return None
+
+    def _is_fp8(self, module: str, parts: list[str]) -> bool:
+        return self.plan.is_fp8(module, parts) if self.scheme else is_worth_quantizing(module)

@@ -2,10 +2,10 @@
 
 import logging
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from weakref import WeakSet
-
-import torch
+from typing import Any
+from weakref import WeakKeyDictionary
 
 from blockfp8.backends.base import Packed
 from blockfp8.backends.selection import Choice
@@ -22,34 +22,34 @@ class _Tally:
     unquantized_bytes: int = 0
 
 
-_waiting: WeakSet[object] = WeakSet()
+# Layers that are not yet packed, with the method that each was given.
+_waiting: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
 _tally = _Tally()
 
 
-def expect(method: object) -> None:
+def expect(layer: Any, method: object) -> None:
     global _tally
-    if not _waiting:  # the first layer of another model
+    if _tally.layers:  # the first layer of another model
         _tally = _Tally()
-    _waiting.add(method)
+        _waiting.clear()
+    _waiting[layer] = id(method)
 
 
-def record(
-    method: object, choice: Choice, weights: int, dtype: torch.dtype, packed: Packed
-) -> None:
-    if method not in _waiting:  # a reload
+def record(layer: Any, kind: str, choice: Choice, weights: int, packed: Sequence[Packed]) -> None:
+    if _waiting.pop(layer, None) is None:  # a reload
         return
-    _waiting.remove(method)
-    _tally.layers[choice.backend.name] += 1
+    _tally.layers[f"{kind} layers on {choice.backend.name}"] += 1
     _tally.passed_over |= choice.passed_over
-    _tally.padding += packed.codes.numel() - weights
-    _tally.packed_bytes += packed.codes.nbytes + packed.scales.nbytes
-    _tally.unquantized_bytes += weights * dtype.itemsize
-    if not _waiting:
+    _tally.padding += sum(codes.numel() for codes, _ in packed) - weights
+    _tally.packed_bytes += sum(codes.nbytes + scales.nbytes for codes, scales in packed)
+    _tally.unquantized_bytes += weights * layer.params_dtype.itemsize
+    # A model may have replaced a layer's method with another.
+    if not any(id(other.quant_method) == method for other, method in _waiting.items()):
         logger.info("blockfp8: %s", _describe(_tally))
 
 
 def _describe(tally: _Tally) -> str:
-    layers = ", ".join(f"{count} linear layers on {name}" for name, count in tally.layers.items())
+    layers = ", ".join(f"{count} {what}" for what, count in tally.layers.items())
     reasons = "".join(f" (not {name}: {reason})" for name, reason in tally.passed_over.items())
     padding = f", {_size(tally.padding)} of it padding," if tally.padding else ""
     return (

@@ -10,22 +10,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from blockfp8.checkpoint.scheme import CheckpointError
-from blockfp8.formats import fp8
-from blockfp8.formats.fp8 import FP8, REAL_DTYPES, WEIGHT_BLOCK, grid_shape
-from blockfp8.ops.packing import Shard, check_scales, check_values
+from blockfp8.formats.fp8 import WEIGHT_BLOCK, grid_shape
+from blockfp8.ops.arguments import check_values
+from blockfp8.ops.packing import Shard
+from blockfp8.serving import tensors
 
-SCALE_NAME = "weight_scale_inv"
-SCALE_DTYPES = (*REAL_DTYPES, torch.float8_e8m0fnu)
+# What vLLM's loader must find on a parameter to slice it.
+SLICEABLE = {"output_dim": 0, "input_dim": 1}
 
 # Which parts of a fused layer a tensor is: "q", 0, (0, 1), or None for all of them.
 ShardId = str | int | tuple[int, ...] | None
-
-
-def sliceable_parameter(data: Tensor) -> nn.Parameter:
-    parameter = nn.Parameter(data, requires_grad=False)
-    parameter.output_dim, parameter.input_dim = 0, 1  # type: ignore[attr-defined]
-    return parameter
 
 
 class _Run(NamedTuple):
@@ -53,30 +47,19 @@ class LinearLoader:
     # vLLM's reloading needs each loader's first argument to be named `param`.
 
     def load_fp8(self, param: nn.Parameter, weight: Tensor, shard_id: ShardId = None) -> None:
-        if weight.dtype != FP8:
-            raise CheckpointError(
-                f"{self._module(shard_id)}.weight is {weight.dtype}, but the checkpoint's "
-                f"quantization_config makes it {FP8}"
-            )
+        tensors.require_fp8(self._module(shard_id), weight)
         self._place(param, weight, shard_id)
 
     def load_scales(self, param: nn.Parameter, scales: Tensor, shard_id: ShardId = None) -> None:
-        if scales.dtype not in SCALE_DTYPES:
-            raise CheckpointError(f"{self._module(shard_id)}.{SCALE_NAME} is {scales.dtype}")
-        self._grids[shard_id] = scales.to("cpu", torch.float32, copy=True)
+        self._grids[shard_id] = grid = tensors.read_scales(self._module(shard_id), scales).clone()
+        if shard_id is None and grid.shape == param.shape:  # for model code that reads it raw
+            param.data.copy_(grid)
 
     def load_and_quantize(
         self, param: nn.Parameter, weight: Tensor, shard_id: ShardId = None
     ) -> None:
-        """Quantizes the whole tensor, so that the model is the same at every parallel size."""
-        if weight.dtype not in REAL_DTYPES:
-            raise CheckpointError(
-                f"{self._module(shard_id)}.weight is {weight.dtype}, but the checkpoint has no "
-                "quantization_config that says how to read it"
-            )
-        quantized = fp8.quantize(weight.to(param.device), WEIGHT_BLOCK, pow2=False)
-        if not param.is_meta:
-            self._grids[shard_id] = quantized.scales.cpu()
+        quantized = tensors.quantize_whole(self._module(shard_id), weight, param.device)
+        self._grids[shard_id] = quantized.scales
         self._place(param, quantized.values, shard_id)
 
     def take_shards(self, values: Tensor) -> tuple[list[Shard], int]:
@@ -88,19 +71,14 @@ class LinearLoader:
         shards = []
         for run in runs:
             module, rows = self._module(run.shard_id), values[run.start : run.start + run.size]
-            check_values(rows, f"{module}.weight")
+            check_values(f"{module}.weight", rows)
             if (scales := grids.get(run.shard_id)) is None:
-                raise CheckpointError(f"{module}.{SCALE_NAME} is missing from the checkpoint")
-            if scales.shape != (grid := grid_shape(run.tensor_shape, WEIGHT_BLOCK)):
-                raise CheckpointError(
-                    f"{module}.{SCALE_NAME} has shape {list(scales.shape)}, but a weight of "
-                    f"{list(run.tensor_shape)} in 128x128 blocks needs {list(grid)}"
-                )
-            check_scales(scales, f"{module}.{SCALE_NAME}")
+                raise tensors.never_arrived(f"{module}.{tensors.SCALE_NAME}")
+            tensors.require_grid(module, scales, run.tensor_shape)
             shards.append(Shard(rows, scales, run.first_row))
         if self._padding_rows:
             grid = grid_shape((self._padding_rows, runs[0].tensor_shape[1]), WEIGHT_BLOCK)
-            shards.append(Shard(values[-self._padding_rows :], torch.zeros(grid, device="cpu"), 0))
+            shards.append(Shard(values[-self._padding_rows :], shards[0].scales.new_zeros(grid), 0))
         return shards, runs[0].first_column
 
     def _place(self, param: nn.Parameter, values: Tensor, shard_id: ShardId) -> None:
@@ -110,7 +88,7 @@ class LinearLoader:
 
         # Each element of the probe numbers a row, and one rank's share of that row's columns.
         rows, shares = len(values), values.shape[1] // param.shape[1]
-        probe = sliceable_parameter(torch.full((len(param), 1), -1, device="cpu"))
+        probe = tensors.parameter(torch.full((len(param), 1), -1, device="cpu"), **SLICEABLE)
         self._slice_into(probe, torch.arange(rows * shares, device="cpu").view(rows, -1), shard_id)
         taken = probe.data[:, 0]
         places = (taken >= 0).nonzero()[:, 0]
@@ -138,10 +116,7 @@ class LinearLoader:
         if sum(run.size for run in runs) != rows:
             arrived = {run.shard_id for run in runs}
             absent = next((part for part in self._shard_ids if part not in arrived), None)
-            raise CheckpointError(
-                f"{self._module(absent)}.weight is missing from the checkpoint, or this "
-                "model's code loads it in a way that blockfp8 cannot follow"
-            )
+            raise tensors.never_arrived(f"{self._module(absent)}.weight")
 
     def _module(self, shard_id: ShardId) -> str:
         """The checkpoint's name for a part of this layer."""

@@ -1,0 +1,113 @@
+"""vLLM's routed experts on our kernels. Its runner does routing, shared experts and reductions."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.config import get_current_vllm_config
+from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
+
+from blockfp8.backends.base import Packed
+from blockfp8.checkpoint.scheme import Scheme
+from blockfp8.formats.fp8 import FP8, GATE_ACTIVATIONS, GROUP, WEIGHT_BLOCK, FP8Tensor, grid_shape
+from blockfp8.ops.experts import ExpertsRecipe
+from blockfp8.serving import summary, tensors
+from blockfp8.serving.backend import choose_backend
+from blockfp8.serving.moe_loader import ExpertsLoader
+
+
+class BlockFp8MoEMethod(FusedMoEMethodBase):
+    def __init__(self, scheme: Scheme | None, layer: Any) -> None:
+        """With no `scheme`, the experts are quantized as they load."""
+        super().__init__(layer.moe_config)
+        if lacking := list(_unsupported_features(layer)):
+            raise ValueError(
+                f"{layer.layer_name}: blockfp8's experts do not support {'; '.join(lacking)}"
+            )
+        self.scheme = scheme
+        self.recipe = ExpertsRecipe(layer.activation.value, pow2=bool(scheme and scheme.pow2))
+
+    def create_weights(
+        self,
+        layer: Any,
+        num_experts: int,
+        hidden_size: int,
+        intermediate_size_per_partition: int,
+        params_dtype: torch.dtype,
+        **extra_weight_attrs: Any,
+    ) -> None:
+        self.choice = choose_backend(params_dtype, self.recipe.pow2)
+        self.backend = self.choice.backend
+        self.is_dummy = get_current_vllm_config().load_config.load_format == "dummy"
+        self.loader = loader = ExpertsLoader(layer, hidden_size)
+
+        width = loader.block_count * GROUP
+        load = loader.load_fp8 if self.scheme else loader.load_and_quantize
+        for name, matrix in ("w13", (2 * width, hidden_size)), ("w2", (hidden_size, width)):
+            shape = (num_experts, *matrix)
+            weight = tensors.parameter(torch.empty(shape, dtype=FP8), weight_loader=load)
+            scales = tensors.scale_parameter(grid_shape(shape, WEIGHT_BLOCK), loader.load_scales)
+            layer.register_parameter(f"{name}_weight", weight)
+            layer.register_parameter(f"{name}_{tensors.SCALE_NAME}", scales)
+        summary.expect(layer, self)
+
+    def get_fused_moe_quant_config(self, layer: Any) -> None:
+        return None
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        gate_up, down = layer.w13_weight.data, layer.w2_weight.data
+        if down.dtype != FP8:  # already packed
+            return
+        if not self.is_dummy:
+            self.loader.check_complete()
+        (experts, hidden_size, width), own_width = down.shape, self.loader.own_width
+        gate_up.view(torch.uint8).unflatten(1, (2, width))[:, :, own_width:] = 0
+        down.view(torch.uint8)[:, :, own_width:] = 0
+
+        first = self.backend.pack(FP8Tensor(gate_up, layer.w13_weight_scale_inv.data))
+        second = self.backend.pack(FP8Tensor(down, layer.w2_weight_scale_inv.data))
+        layer.w13_weight, layer.w13_weight_scale_inv = map(tensors.packed_parameter, first)
+        layer.w2_weight, layer.w2_weight_scale_inv = map(tensors.packed_parameter, second)
+        weights = 3 * experts * hidden_size * own_width
+        summary.record(layer, "MoE", self.choice, weights, [first, second])
+
+    def apply(
+        self,
+        layer: Any,
+        x: Tensor,
+        topk_weights: Tensor,
+        topk_ids: Tensor,
+        shared_experts: Any = None,
+        shared_experts_input: Tensor | None = None,
+    ) -> Tensor:
+        if (expert_map := layer.expert_map) is not None:
+            # The ids of padding tokens are already -1, which as an index would be the last expert.
+            topk_ids = torch.where(topk_ids < 0, topk_ids, expert_map[topk_ids])
+        if layer.apply_router_weight_on_input:
+            x, topk_weights = x * topk_weights.to(x.dtype), torch.ones_like(topk_weights)
+        gate_up = Packed(layer.w13_weight, layer.w13_weight_scale_inv)
+        down = Packed(layer.w2_weight, layer.w2_weight_scale_inv)
+        return self.recipe.run(self.backend, x, topk_ids, topk_weights, gate_up, down)
+
+
+def _unsupported_features(layer: Any) -> Iterator[str]:
+    moe, parallel = layer.moe_config, layer.moe_config.moe_parallel_config
+    if layer.activation.value not in GATE_ACTIVATIONS:
+        yield f"the activation {layer.activation.value}"
+    for setting in "swiglu_limit", "swiglu_alpha", "swiglu_beta":
+        if getattr(layer, setting) is not None:
+            yield setting
+    if moe.has_bias:
+        yield "a bias"
+    if layer.apply_router_weight_on_input and layer.top_k != 1:
+        yield "the router's weight on the input with more than one expert a token"
+    if layer.expert_map_manager.num_fused_shared_experts:
+        yield "shared experts that are fused with the routed ones"
+    if parallel.enable_eplb:
+        yield "EPLB"
+    if parallel.use_all2all_kernels and not parallel.use_ag_rs_all2all_kernels:
+        yield f"the all-to-all backend {parallel.all2all_backend} (use allgather_reducescatter)"
+    lora = get_current_vllm_config().lora_config
+    if lora and "experts" in (lora.target_modules or ["experts"]):
+        yield "LoRA (name the linear layers to adapt with --lora-target-modules)"

@@ -1,0 +1,124 @@
+"""Collects a layer's experts from a checkpoint. A rank takes whole blocks of each one's width."""
+
+import re
+from collections.abc import Callable
+from itertools import product
+from typing import Any
+
+from torch import Tensor, nn
+
+from blockfp8.checkpoint.scheme import CheckpointError
+from blockfp8.formats.fp8 import GROUP
+from blockfp8.formats.grid import whole_blocks
+from blockfp8.ops.arguments import check_values
+from blockfp8.serving import tensors
+from blockfp8.serving.tensors import SCALE_NAME
+
+# vLLM's names for the three projections.
+GATE, UP, DOWN = "w1", "w3", "w2"
+
+
+class ExpertsLoader:
+    def __init__(self, layer: Any, hidden_size: int) -> None:
+        moe = layer.moe_config
+        self._layer, self._hidden, self._width = layer, hidden_size, moe.intermediate_size
+        self._projection_names = {
+            GATE: layer.ckpt_gate_proj_name,
+            UP: layer.ckpt_up_proj_name,
+            DOWN: layer.ckpt_down_proj_name,
+        }
+        layer_number = int([0, *re.findall(r"\d+", layer.layer_name)][-1])
+        self._blocks = whole_blocks(self._width, moe.tp_rank, moe.tp_size, turn=layer_number)
+        self.block_count = self._blocks.stop - self._blocks.start
+        # The last block of the width may be partial.
+        self.own_width = len(range(self._width)[self._span(GROUP)])
+        self._arrived: set[tuple[int, str, str]] = set()
+
+        self.load_fp8 = self._as_vllm_loader(self._load_fp8)
+        self.load_scales = self._as_vllm_loader(self._load_scales)
+        self.load_and_quantize = self._as_vllm_loader(self._load_and_quantize)
+
+    def check_complete(self) -> None:
+        arrived, self._arrived = self._arrived, set()
+        layer = self._layer
+        experts = [e for e in range(layer.global_num_experts) if self._local(e) >= 0]
+        for key in product(experts, self._projection_names, ("weight", SCALE_NAME)):
+            if key not in arrived:
+                raise tensors.never_arrived(f"{self._module(*key[:2])}.{key[2]}")
+
+    def _as_vllm_loader(self, load: Callable[[nn.Parameter, Tensor, int, str], None]) -> Any:
+        def weight_loader(
+            param: nn.Parameter,
+            loaded_weight: Tensor,
+            weight_name: str,
+            shard_id: str,
+            expert_id: int,
+            return_success: bool = False,
+        ) -> bool | None:
+            # Some models send a stack of all experts.
+            stack = (
+                enumerate(loaded_weight)
+                if loaded_weight.ndim == 3
+                else [(expert_id, loaded_weight)]
+            )
+            ours = [(expert, tensor) for expert, tensor in stack if self._local(expert) >= 0]
+            for expert, tensor in ours:
+                load(param, tensor, expert, shard_id)
+            return bool(ours) if return_success else None
+
+        vars(weight_loader)["supports_moe_loading"] = True
+        return weight_loader
+
+    def _load_fp8(self, param: nn.Parameter, weight: Tensor, expert: int, projection: str) -> None:
+        module = self._module(expert, projection)
+        tensors.require_fp8(module, weight)
+        if weight.shape != (shape := self._shape(projection)):
+            raise CheckpointError(
+                f"{module}.weight has shape {list(weight.shape)}, not {list(shape)}"
+            )
+        check_values(f"{module}.weight", self._copy_share(param, weight, expert, projection, GROUP))
+        self._record(param, expert, projection, "weight")
+
+    def _load_scales(
+        self, param: nn.Parameter, scales: Tensor, expert: int, projection: str
+    ) -> None:
+        module = self._module(expert, projection)
+        tensors.require_grid(module, scales, self._shape(projection))
+        self._copy_share(param, tensors.read_scales(module, scales), expert, projection, 1)
+        self._record(param, expert, projection, SCALE_NAME)
+
+    def _load_and_quantize(
+        self, param: nn.Parameter, weight: Tensor, expert: int, projection: str
+    ) -> None:
+        quantized = tensors.quantize_whole(self._module(expert, projection), weight, param.device)
+        scales = getattr(self._layer, f"{'w2' if projection == DOWN else 'w13'}_{SCALE_NAME}")
+        self._load_fp8(param, quantized.values, expert, projection)
+        self._load_scales(scales, quantized.scales, expert, projection)
+
+    def _copy_share(
+        self, param: nn.Parameter, tensor: Tensor, expert: int, projection: str, per_block: int
+    ) -> Tensor:
+        """Copies this rank's blocks of `tensor`, which has `per_block` elements for each."""
+        target = param.data[self._local(expert)]
+        if projection == DOWN:
+            target, tensor = target.T, tensor.T
+        elif projection == UP:
+            target = target[self.block_count * per_block :]
+        share = tensor[self._span(per_block)]
+        return target[: len(share)].copy_(share)
+
+    def _record(self, param: nn.Parameter, expert: int, projection: str, kind: str) -> None:
+        if not param.is_meta:  # a reload's rehearsal, in which vLLM only counts what is copied
+            self._arrived.add((expert, projection, kind))
+
+    def _span(self, per_block: int) -> slice:
+        return slice(self._blocks.start * per_block, self._blocks.stop * per_block)
+
+    def _shape(self, projection: str) -> tuple[int, int]:
+        return (self._hidden, self._width) if projection == DOWN else (self._width, self._hidden)
+
+    def _local(self, expert: int) -> int:
+        return self._layer.expert_map_manager.map_global_to_local(expert)
+
+    def _module(self, expert: int, projection: str) -> str:
+        return f"{self._layer.layer_name}.{expert}.{self._projection_names[projection]}"

@@ -11,7 +11,11 @@ _UNQUANTIZED = ("BF16", "F16", "F32")
 # A weight of one expert, or a stack of all. A layer's experts count as one module.
 _EXPERT_WEIGHT = re.compile(r"(?P<module>.*\.experts)\.(\d+\.\w+\.weight|gate_up_proj|down_proj)")
 _ROUTER = re.compile(r"\.(gate|router|shared_expert_gate)$")
-_IMAGE_OR_SOUND = re.compile(r"(^|\.)(visual|vision\w*|\w+_tower|\w*projector|connector|mlp1)\.")
+# A word in the name of an encoder of images or sound, or of its bridge to the language model.
+_IMAGE_OR_SOUND = re.compile(
+    r"(^|[._])(visual|vision|vit|vpm|audio|whisper|apm|tower"
+    r"|projector|connector|resampler|modality|mlp1)([._]|$)"
+)
 
 
 def is_worth_quantizing(module: str) -> bool:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from blockfp8.formats.fp8 import WEIGHT_BLOCK, grid_shape
+from blockfp8.formats.fp8 import FP8, WEIGHT_BLOCK, grid_shape
 from blockfp8.ops.arguments import check_values
 from blockfp8.ops.packing import Shard
 from blockfp8.serving import tensors
@@ -47,7 +47,8 @@ class LinearLoader:
     # vLLM's reloading needs each loader's first argument to be named `param`.
 
     def load_fp8(self, param: nn.Parameter, weight: Tensor, shard_id: ShardId = None) -> None:
-        tensors.require_fp8(self._module(shard_id), weight)
+        if param.dtype == FP8:  # a layer that vLLM dequantizes takes unquantized weights too
+            tensors.require_fp8(self._module(shard_id), weight)
         self._place(param, weight, shard_id)
 
     def load_scales(self, param: nn.Parameter, scales: Tensor, shard_id: ShardId = None) -> None:

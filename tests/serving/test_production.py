@@ -1,0 +1,237 @@
+"""What production users switch on, as far as vLLM's real loader takes it without a GPU."""
+
+import json
+import logging
+from contextlib import ExitStack
+from functools import partial
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests import oracle
+from tests.engine import VOCABULARY
+from tests.serving.models import BLOCK, FP8_CONFIG, random_model
+from tests.serving.ranks import PROJECTIONS, run_experts
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(torch.cuda.is_available(), reason="they build models on the host platform"),
+]
+
+DEEPSEEK = {
+    "head_dim": 16,
+    "num_key_value_heads": 4,
+    "q_lora_rank": 160,
+    "kv_lora_rank": 144,
+    "qk_nope_head_dim": 32,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 32,
+    "first_k_dense_replace": 1,
+    "moe_intermediate_size": 160,
+    "n_routed_experts": 4,
+    "num_experts_per_tok": 2,
+    "n_group": 2,
+    "topk_group": 1,
+    "scoring_func": "sigmoid",
+    "topk_method": "noaux_tc",
+}
+
+
+class Checkpoint:
+    """A saved model, to be edited by tensor name."""
+
+    def __init__(self, model, folder):
+        model.bfloat16().save_pretrained(folder)
+        self.folder, self.tensors = folder, load_file(folder / "model.safetensors")
+        self.config = json.loads((folder / "config.json").read_text())
+
+    def quantize(self, chosen=lambda name: "_proj" in name):
+        self.config["quantization_config"] = FP8_CONFIG
+        for name in filter(chosen, list(self.tensors)):
+            codes, self.tensors[f"{name}_scale_inv"] = oracle.quantize(self.tensors[name], BLOCK)
+            self.tensors[name] = codes.view(torch.float8_e4m3fn)
+
+    def weight(self, module):
+        weight = self.tensors[f"{module}.weight"]
+        scales = self.tensors.get(f"{module}.weight_scale_inv")
+        return (weight if scales is None else oracle.dequantize(weight, scales, BLOCK)).float()
+
+    def save(self):
+        save_file(self.tensors, self.folder / "model.safetensors")
+        (self.folder / "config.json").write_text(json.dumps(self.config))
+
+
+@pytest.fixture
+def configure(tmp_path, monkeypatch):
+    """Makes a checkpoint's VllmConfig current, as a worker does before it loads."""
+    from vllm import EngineArgs, distributed
+    from vllm.config import set_current_vllm_config
+    from vllm.v1.attention.backend import AttentionBackend
+
+    from blockfp8.host.mla import HostMLA
+    from blockfp8.host.platform import HostPlatform
+
+    # These models are never run, so the host need not refuse what it could not run.
+    monkeypatch.setattr(AttentionBackend, "validate_configuration", lambda **_: [])
+    monkeypatch.setattr(HostMLA, "is_sparse", True)
+    monkeypatch.setattr(HostPlatform, "uses_standalone_cpu_model_runner", lambda _: False)
+
+    def configure(checkpoint, **settings):
+        checkpoint.save()
+        config = EngineArgs(
+            str(checkpoint.folder),
+            quantization="blockfp8",
+            dtype="float32",
+            max_model_len=256,
+            skip_tokenizer_init=True,
+            **settings,
+        ).create_engine_config()
+        stack.enter_context(set_current_vllm_config(config))
+        stack.callback(distributed.cleanup_dist_env_and_memory)
+        distributed.init_distributed_environment(1, 0, f"file://{tmp_path}/store", 0, "gloo")
+        distributed.initialize_model_parallel()
+        return config
+
+    with ExitStack() as stack:
+        yield configure
+
+
+@pytest.fixture
+def summaries(caplog, monkeypatch):
+    logger = logging.getLogger("blockfp8.serving.summary")
+    caplog.set_level(logging.INFO, logger.name)
+    monkeypatch.setattr(logger, "handlers", [caplog.handler])
+    monkeypatch.setattr(logger, "propagate", False)
+    return lambda: [line for line in caplog.messages if line.startswith("blockfp8: ")]
+
+
+def load(config, model_config=None):
+    from vllm.model_executor.model_loader import get_model
+
+    return get_model(vllm_config=config, model_config=model_config)
+
+
+def quantized_modules(model):
+    methods = {name: getattr(m, "quant_method", None) for name, m in model.named_modules()}
+    return [
+        name for name, method in methods.items() if type(method).__name__.startswith("BlockFp8")
+    ]
+
+
+def assert_serves(layer, *parts):
+    """Reads the weight out through the kernels: 448 quantizes to itself, with a scale of one."""
+    served = layer.quant_method.apply(layer, 448 * torch.eye(layer.input_size)).T / 448
+    torch.testing.assert_close(served, torch.cat(parts), rtol=3e-7, atol=0)
+
+
+def qwen3_vl():
+    from transformers import AutoConfig, AutoModelForImageTextToText
+
+    sizes = {"hidden_size": 192, "intermediate_size": 320}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 48}
+    rope = {"rope_parameters": {"rope_type": "default", "mrope_section": [8, 8, 8]}}
+    text = sizes | heads | rope | {"num_hidden_layers": 1, "vocab_size": VOCABULARY}
+    tower = {"depth": 1, "num_heads": 4, "out_hidden_size": 192, "deepstack_visual_indexes": [0]}
+    config = AutoConfig.for_model("qwen3_vl", text_config=text, vision_config=sizes | tower)
+    return AutoModelForImageTextToText.from_config(config)
+
+
+@pytest.mark.parametrize("source", ["fp8", "bf16"])
+def test_a_vision_tower_stays_unquantized(tmp_path, configure, source):
+    checkpoint = Checkpoint(qwen3_vl(), tmp_path)
+    if source == "fp8":  # with no skip list
+        checkpoint.quantize()
+    model = load(configure(checkpoint))
+
+    leaves = ["self_attn.qkv_proj", "self_attn.o_proj", "mlp.gate_up_proj", "mlp.down_proj"]
+    assert quantized_modules(model) == [f"language_model.model.layers.0.{leaf}" for leaf in leaves]
+    for name, parameter in model.visual.named_parameters():
+        assert torch.equal(parameter, checkpoint.tensors[f"model.visual.{name}"].float()), name
+
+
+def test_an_mtp_draft_gets_its_weights_exactly(tmp_path, configure, summaries):
+    checkpoint = Checkpoint(random_model("deepseek_v3", **DEEPSEEK), tmp_path)
+    checkpoint.quantize()
+    # The second layer becomes the draft.
+    checkpoint.config |= {"num_hidden_layers": 1, "num_nextn_predict_layers": 1}
+    shapes = {"eh_proj": (192, 384), "shared_head.head": (VOCABULARY, 192)}
+    shapes |= dict.fromkeys(["enorm", "hnorm", "shared_head.norm"], (192,))
+    checkpoint.tensors |= {f"model.layers.1.{n}.weight": torch.randn(s) for n, s in shapes.items()}
+    config = configure(
+        checkpoint, speculative_config={"method": "mtp", "num_speculative_tokens": 1}
+    )
+    load(config)
+    draft = load(config, config.speculative_config.draft_model_config).model.layers["1"]
+
+    def saved(*modules):
+        return [checkpoint.weight(f"model.layers.1.{module}") for module in modules]
+
+    attention, mlp = draft.mtp_block.self_attn, draft.mtp_block.mlp
+    assert torch.equal(draft.eh_proj.weight, *saved("eh_proj"))
+    assert torch.equal(mlp.gate.weight, *saved("mlp.gate"))
+    assert_serves(
+        attention.fused_qkv_a_proj, *saved("self_attn.q_a_proj", "self_attn.kv_a_proj_with_mqa")
+    )
+    for name in "q_b_proj", "kv_b_proj", "o_proj":
+        assert_serves(getattr(attention, name), *saved(f"self_attn.{name}"))
+    gate, up, down = saved(*(f"mlp.shared_experts.{part}" for part in PROJECTIONS))
+    assert_serves(mlp.shared_experts.gate_up_proj, gate, up)
+    assert_serves(mlp.shared_experts.down_proj, down)
+
+    stacks = [saved(*(f"mlp.experts.{e}.{part}" for e in range(4))) for part in PROJECTIONS]
+    x, ids, weights = oracle.uneven(8, 192), torch.arange(8)[:, None] % 4, torch.ones(8, 1)
+    got = run_experts(mlp.experts.routed_experts, x, ids, weights)
+    assert oracle.error(got, oracle.experts(x, ids, weights, *stacks)) < 1e-5
+
+    of_target, of_draft = summaries()
+    assert "6 linear layers on cpu." in of_target
+    assert "6 linear layers on cpu, 1 MoE layers on cpu." in of_draft
+
+
+@pytest.mark.parametrize("spelling", ["{}_scale", "{}_proj.output_scale"])
+def test_kv_cache_scales_reach_attention(tmp_path, configure, spelling):
+    checkpoint = Checkpoint(random_model("qwen3"), tmp_path)
+    checkpoint.quantize()
+    scales = [(0.25, 0.5), (2.0, 3.0)]
+    for layer, pair in enumerate(scales):
+        for part, scale in zip("kv", pair, strict=True):
+            name = f"model.layers.{layer}.self_attn.{spelling.format(part)}"
+            checkpoint.tensors[name] = torch.tensor(scale)
+    model = load(configure(checkpoint, kv_cache_dtype="fp8"))
+    layers = [module for module in model.modules() if hasattr(module, "_k_scale")]
+    assert [(float(layer._k_scale), float(layer._v_scale)) for layer in layers] == scales
+
+
+@pytest.mark.parametrize("source", ["fp8", "bf16", "fp8 but for wk"])
+def test_the_sparse_indexers_keys(tmp_path, configure, summaries, source):
+    checkpoint = Checkpoint(random_model("deepseek_v3", **DEEPSEEK), tmp_path)
+    checkpoint.config |= {"index_topk": 16, "index_n_heads": 2, "index_head_dim": 128}
+    indexers = [f"model.layers.{layer}.self_attn.indexer" for layer in range(2)]
+    shapes = {"wk": (128, 192), "wq_b": (256, 160), "weights_proj": (2, 192)}
+    for indexer in indexers:
+        for name, shape in shapes.items():
+            checkpoint.tensors[f"{indexer}.{name}.weight"] = oracle.uneven(*shape, torch.bfloat16)
+    if source != "bf16":
+        kept = ("weights_proj.weight",) if source == "fp8" else ("weights_proj.weight", "wk.weight")
+        checkpoint.quantize(
+            lambda name: ("_proj" in name or ".indexer." in name) and not name.endswith(kept)
+        )
+    model = load(configure(checkpoint))
+
+    for indexer in indexers:
+        parts = [checkpoint.weight(f"{indexer}.{name}") for name in ("wk", "weights_proj")]
+        assert torch.equal(model.get_submodule(indexer).wk_weights_proj.weight, torch.cat(parts))
+    [line] = summaries()
+    assert "14 linear layers on cpu, 1 MoE layers on cpu." in line
+
+
+def test_a_trainer_may_send_the_indexers_keys_unquantized(as_rank):
+    from vllm.model_executor.layers.linear import ReplicatedLinear
+    from vllm.model_executor.layers.quantization.dequant_linear import bf16_linear
+
+    layer = bf16_linear(partial(ReplicatedLinear, 192, 128, bias=False), as_rank(0, 1))
+    weight = oracle.uneven(128, 192, torch.bfloat16)
+    layer.weight.weight_loader(layer.weight, weight)
+    layer.quant_method.process_weights_after_loading(layer)
+    assert torch.equal(layer.weight, weight.float())

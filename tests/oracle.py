@@ -96,3 +96,33 @@ def every_finite_bfloat16():
     small = values[values.abs() <= 448]
     rows = torch.nn.functional.pad(small, (0, -len(small) % 127)).view(-1, 127)
     return torch.cat([torch.nn.functional.pad(rows, (0, 1), value=448), values.view(-1, 128)])
+
+
+ACTIVATIONS = {
+    "silu": lambda x: x / (1 + torch.exp(-x)),
+    "gelu": lambda x: 0.5 * x * (1 + torch.erf(x / 2**0.5)),
+    "gelu_tanh": lambda x: 0.5 * x * (1 + torch.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))),
+}
+
+
+def experts(x, ids, weights, gates, ups, downs, activation="silu", pow2=False):
+    """One route at a time. Each stack is a sequence of dequantized matrices."""
+    x, ids, weights = x.cpu(), ids.cpu(), weights.cpu()
+
+    def product(row, matrix):
+        return (rounded(row, (1, 128), pow2) @ matrix.cpu().double().T).to(x.dtype).double()
+
+    total = torch.zeros(x.shape, dtype=torch.float64)
+    for token, choice in (ids >= 0).nonzero().tolist():
+        expert, row = ids[token, choice], x[token, None]
+        gated = ACTIVATIONS[activation](product(row, gates[expert])) * product(row, ups[expert])
+        total[token] += float(weights[token, choice]) * product(gated, downs[expert])[0]
+    return total
+
+
+def assert_experts_close(got, want):
+    """A last-bit difference now and then moves an input of `down` to the next code."""
+    assert got.shape == want.shape
+    errors = (got.cpu().double() - want).norm(dim=1) / want.norm(dim=1).clamp(min=1e-300)
+    assert errors.median() <= 3 * TOLERANCE[got.dtype]
+    assert errors.max() <= 0.1

@@ -9,11 +9,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+import blockfp8
 from blockfp8._native import library_path
 from blockfp8.backends.base import empty_activations
 from blockfp8.backends.cutlass import Cutlass
 from blockfp8.formats.fp8 import quantize
 from tests import oracle
+from tests.experts import batch, stacks, want
 from tests.paths import NATIVE_TEST_BUILD
 from tests.targets import same_bits
 
@@ -40,11 +42,31 @@ class GemmProblem(ctypes.Structure):
     )
 
 
+class Projection(ctypes.Structure):
+    _fields_ = (
+        *((name, c_void_p) for name in ("weight", "scales")),
+        *((name, c_int64) for name in ("features", "groups", "scale_rows", "scale_columns")),
+    )
+
+
+class ExpertsProblem(ctypes.Structure):
+    _fields_ = (
+        ("x", c_void_p),
+        *((name, c_int64) for name in ("tokens", "columns", "row_stride", "column_stride")),
+        *((name, c_void_p) for name in ("ids", "weights")),
+        *((name, c_int64) for name in ("top_k", "experts")),
+        *((name, Projection) for name in ("gate_up", "down")),
+        ("activation", c_int),
+        ("pow2", c_bool),
+        ("out", c_void_p),
+    )
+
+
 @pytest.fixture(scope="module")
 def dry_run():
     library = ctypes.CDLL(NATIVE_TEST_BUILD / "libdry_run.so")
-    for function in library.dry_run_gemm, library.gemm_name, library.chosen_gemm:
-        function.restype = c_char_p
+    for name in "dry_run_gemm dry_run_experts gemm_name chosen_gemm chosen_grouped_gemm".split():
+        getattr(library, name).restype = c_char_p
     return library
 
 
@@ -119,6 +141,55 @@ def test_every_launchers_arguments_compute_the_product(dry_run, variants, shape)
         assert out[[0, -1]].isnan().all(), name
 
 
+def host_experts(dry_run, index, layer, x, ids, weights, activation, pow2, routing_threads):
+    projections = [
+        Projection(
+            codes.data_ptr(), scales.data_ptr(), codes.shape[1], scales.shape[2], *scales.shape[1:]
+        )
+        for codes, scales in (layer.gate_up, layer.down)
+    ]
+    out = torch.full((len(x) + 2, projections[1].features), torch.nan, dtype=torch.bfloat16)
+    problem = ExpertsProblem(
+        *(x.data_ptr(), *x.shape, *x.stride(), ids.data_ptr(), weights.data_ptr()),
+        *(ids.shape[1], layer.num_experts, *projections),
+        *(list(oracle.ACTIVATIONS).index(activation), pow2, out[1:].data_ptr()),
+    )
+    assert dry_run.dry_run_experts(index, byref(problem), routing_threads) is None
+    assert out[[0, -1]].isnan().all()
+    return out[1:-1, : x.shape[1]]
+
+
+@pytest.mark.parametrize(
+    ("experts", "hidden", "width", "tokens", "top_k", "activation", "pow2", "routing_threads"),
+    [
+        (5, 200, 130, 19, 3, "silu", False, 1024),
+        (9, 131, 64, 7, 2, "gelu", True, 4),  # fewer threads than experts
+        (1, 128, 256, 5, 1, "gelu_tanh", False, 1),
+    ],
+)
+def test_every_grouped_launchers_arguments_compute_the_experts(
+    dry_run, variants, experts, hidden, width, tokens, top_k, activation, pow2, routing_threads
+):
+    weights = stacks(experts, hidden, width)
+    layer = blockfp8.Experts(*weights, backend="reference")  # which packs as cutlass does
+    x, ids, routing_weights = batch(tokens, 2 * hidden, top_k, experts, torch.bfloat16)
+    inputs = x[:, ::2], ids.int(), routing_weights
+    expected = want(weights, *inputs, activation=activation, pow2=pow2)
+    for index in range(len(variants)):
+        got = host_experts(dry_run, index, layer, *inputs, activation, pow2, routing_threads)
+        oracle.assert_experts_close(got, expected)
+
+
+def test_routes_with_no_expert(dry_run):
+    layer = blockfp8.Experts(*stacks(3, 128, 128), backend="reference")
+    x, ids, weights = batch(3, 128, 2, 3, torch.bfloat16)
+    ids = torch.full_like(ids, -1, dtype=torch.int32)
+    assert not host_experts(dry_run, 0, layer, x, ids, weights, "silu", False, 32).any()
+    ids[1, 1] = 3
+    got = host_experts(dry_run, 0, layer, x, ids, weights, "silu", False, 32)
+    assert got.isnan().all(dim=1).tolist() == [False, True, False]
+
+
 def test_the_evaluator_notices_what_a_gpu_would_refuse(dry_run):
     codes, scales = host_quantize(dry_run, torch.ones(4, 128, dtype=torch.bfloat16), 0, False)
     weight, one = torch.zeros(17 * 128, dtype=torch.uint8), torch.ones(1, 1)
@@ -146,6 +217,11 @@ def test_the_evaluator_notices_what_a_gpu_would_refuse(dry_run):
 )
 def test_the_choice_of_kernel_on_132_sms(dry_run, tokens, features, name):
     assert dry_run.chosen_gemm(tokens, features, 132) == name
+
+
+def test_the_choice_of_grouped_kernel_follows_the_tokens_per_expert(dry_run):
+    chosen = [dry_run.chosen_grouped_gemm(8 * tokens, 256) for tokens in (1, 256, 1024, 4096)]
+    assert chosen == [b"narrow", b"narrow", b"medium", b"wide"]
 
 
 def test_the_library_holds_no_dry_run_and_needs_no_driver_to_load():

@@ -1,6 +1,7 @@
 """Small checkpoints, and our quantization simulated in transformers. Both use the oracle."""
 
 import json
+from functools import partial
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -39,6 +40,10 @@ def random_model(kind, **changes):
         if module.bias is not None:
             module.bias.data.normal_(std=0.2)
     for name, weight in model.named_parameters():
+        if weight.ndim == 3:  # a stack of experts
+            weight.data = torch.stack([oracle.uneven(*weight.shape[1:]) / 12 for _ in weight])
+        if name.endswith("mlp.gate.weight"):
+            weight.data.normal_(std=0.1)
         if "norm" in name:  # with ones, many inputs would lie exactly between two codes
             weight.data.uniform_(0.5, 1.5)
     model.lm_head.weight.data.normal_(std=0.15)
@@ -49,7 +54,8 @@ def save_fp8(model, folder, unquantized=(), edit=lambda tensors: None, **config_
     """Writes the model in DeepSeek's format."""
     model.save_pretrained(folder)
     tensors = load_file(folder / "model.safetensors")
-    for name in block_linears(model).keys() - set(unquantized):
+    experts = {name.removesuffix(".weight") for name in tensors if ".experts." in name}
+    for name in (block_linears(model).keys() | experts) - set(unquantized):
         codes, scales = oracle.quantize(tensors[f"{name}.weight"], BLOCK)
         tensors[f"{name}.weight"] = codes.view(torch.float8_e4m3fn)
         tensors[f"{name}.weight_scale_inv"] = scales
@@ -67,8 +73,17 @@ def simulate(model, unquantized=(), pow2=False):
         [x] = inputs
         return oracle.rounded(x.flatten(0, -2), (1, 128), pow2).to(x.dtype).view_as(x)
 
+    def run_experts(stacks, x, ids, weights):
+        return oracle.experts(x, ids, weights, *stacks, pow2=pow2).to(x.dtype)
+
     for name, module in block_linears(model).items():
         if name not in unquantized:
             module.weight.data = oracle.rounded(module.weight.data, BLOCK).float()
-            module.register_forward_pre_hook(round_input)
+            if not name.endswith("kv_b_proj"):  # which MLA folds into the attention
+                module.register_forward_pre_hook(round_input)
+    for name, module in model.named_modules():
+        if name.endswith(".experts"):
+            stacks = (*module.gate_up_proj.data.chunk(2, dim=1), module.down_proj.data)
+            rounded = [[oracle.rounded(matrix, BLOCK) for matrix in stack] for stack in stacks]
+            module.forward = partial(run_experts, rounded)
     return model

@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-from blockfp8.checkpoint.scheme import Scheme
 from tests import oracle
 
 pytestmark = pytest.mark.slow
@@ -12,32 +11,13 @@ FP8 = torch.float8_e4m3fn
 each_source = pytest.mark.parametrize("source", ["fp8", "bf16"])
 
 
-@pytest.fixture(scope="module")
-def vllm_config(tmp_path_factory):
-    from vllm import distributed
-    from vllm.config import VllmConfig, set_current_vllm_config
-
-    config = VllmConfig()
-    with set_current_vllm_config(config):
-        store = tmp_path_factory.mktemp("group") / "store"
-        distributed.init_distributed_environment(1, 0, f"file://{store}", 0, "gloo")
-        distributed.initialize_model_parallel()
-        yield config
-    distributed.cleanup_dist_env_and_memory()
-
-
 @pytest.fixture
-def build(vllm_config, monkeypatch):
+def build(as_rank):
     """Builds one of vLLM's linear classes as a rank of a group sees it."""
-    from vllm.distributed import get_tp_group
     from vllm.model_executor.layers import linear
 
-    from blockfp8.serving.config import BlockFp8Config
-
     def build(source, kind, *sizes, rank=0, ranks=1, **options):
-        monkeypatch.setattr(get_tp_group(), "rank_in_group", rank)
-        monkeypatch.setattr(get_tp_group(), "world_size", ranks)
-        config = BlockFp8Config(Scheme(pow2=True, skipped=()) if source == "fp8" else None)
+        config = as_rank(rank, ranks, source)
         config.packed_modules_mapping = {"fused": ["first", "second"]}
         layer_class = getattr(linear, kind)
         return layer_class(*sizes, bias=False, quant_config=config, prefix="m.fused", **options)

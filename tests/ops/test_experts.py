@@ -1,0 +1,139 @@
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import blockfp8
+from blockfp8.ops import experts as experts_module
+from tests import oracle
+from tests.experts import batch, stacks, want
+from tests.targets import dtypes_of, each_backend, each_native_backend
+
+
+def finest_dtype(backend):
+    return dtypes_of(backend)[-1]
+
+
+@each_backend
+@settings(max_examples=10)
+@given(
+    experts=st.integers(1, 6),
+    hidden=st.integers(8, 300),
+    width=st.integers(8, 300),
+    tokens=st.integers(3, 40),
+    top_k=st.integers(1, 3),
+    activation=st.sampled_from(list(oracle.ACTIVATIONS)),
+    pow2=st.booleans(),
+)
+def test_any_shape(backend, device, experts, hidden, width, tokens, top_k, activation, pow2):
+    weights, options = (
+        stacks(experts, hidden, width, device),
+        {"activation": activation, "pow2": pow2},
+    )
+    inputs = batch(tokens, hidden, top_k, experts, finest_dtype(backend), device)
+    y = blockfp8.Experts(*weights, backend.name, **options)(*inputs)
+    assert y.is_contiguous()
+    oracle.assert_experts_close(y, want(weights, *inputs, **options))
+
+
+@each_backend
+@pytest.mark.parametrize("block", [(-1, -1), (1, -1), (1, 128)], ids=str)
+def test_other_weight_scales_are_served_exactly_or_declined(backend, device, block):
+    weights = stacks(3, 140, 150, device, block)
+    if backend.name == "cutlass" and block[0] == 1:
+        with pytest.raises(ValueError, match="not per-channel"):
+            blockfp8.Experts(*weights, backend.name)
+        return
+    inputs = batch(9, 140, 2, 3, finest_dtype(backend), device)
+    oracle.assert_experts_close(
+        blockfp8.Experts(*weights, backend.name)(*inputs), want(weights, *inputs)
+    )
+
+
+@each_backend
+def test_batch_axes_strides_and_nothing_to_do(backend, device):
+    layer = blockfp8.Experts(*stacks(3, 130, 64, device), backend.name)
+    x, ids, weights = batch(6, 260, 4, 3, torch.bfloat16, device)
+    x, ids, weights = x[:, ::2], ids[:, :2], weights.bfloat16()[:, 2:]
+    y = layer(x.contiguous(), ids.int().contiguous(), weights.float())
+    assert y.any()
+    assert torch.equal(layer(x, ids, weights), y)
+    assert torch.equal(
+        layer(*(t.unflatten(0, (2, 3)) for t in (x, ids, weights))), y.view(2, 3, -1)
+    )
+    assert layer(x[0], ids[0], weights[0]).shape == (130,)
+    assert layer(x[:0], ids[:0], weights[:0]).shape == (0, 130)
+    assert torch.equal(layer(x, ids[:, :0], weights[:, :0]), torch.zeros_like(x))
+    assert torch.equal(layer(x * torch.nan, torch.full_like(ids, -1), weights), torch.zeros_like(x))
+
+
+@each_backend
+def test_a_bad_id_or_input_spoils_its_own_token_only(backend, device):
+    layer = blockfp8.Experts(*stacks(3, 128, 128, device), backend.name)
+    x, ids, weights = batch(6, 128, 2, 3, torch.bfloat16, device)
+    ids[4] = 0
+    clean = layer(x, ids, weights)
+    ids[1, 0], ids[2, 1], ids[3, 0], x[4, 7] = 3, -2, 2**32, torch.inf
+    y = layer(x, ids, weights)
+    assert not y[1:5].isfinite().any()
+    assert torch.equal(y[[0, 5]], clean[[0, 5]])
+
+
+@each_backend
+def test_long_batches_run_in_chunks_that_fit_the_bound(backend, device, monkeypatch):
+    weights = stacks(3, 128, 128, device)
+    layer = blockfp8.Experts(*weights, backend.name)
+    inputs = batch(21, 128, 2, 3, finest_dtype(backend), device)
+    monkeypatch.setattr(experts_module, "SCRATCH_BYTES", 5 * 2 * (128 * 2 + 384 * 2))
+    with torch.profiler.profile(record_shapes=True) as profile:
+        y = layer(*inputs)
+    [call] = (event for event in profile.events() if event.name.endswith("_experts"))
+    assert 1 <= call.concrete_inputs[9] <= 5
+    oracle.assert_experts_close(y, want(weights, *inputs))
+
+
+@each_backend
+def test_opcheck_and_one_graph_for_every_token_count(backend, device):
+    layer = blockfp8.Experts(*stacks(3, 130, 100, device), backend.name)
+    torch.compiler.reset()
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    for step, tokens in enumerate([5, 9]):
+        x, ids, weights = inputs = batch(tokens, 130, 2, 3, torch.bfloat16, device)
+        for tensor in inputs:
+            torch._dynamo.mark_dynamic(tensor, 0)
+        with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
+            assert torch.equal(compiled(*inputs), layer(*inputs))
+    rest = (*layer.gate_up, *layer.down, "silu", False, 4)
+    torch.library.opcheck(backend.ops.experts, (x, ids.int(), weights, *rest))
+
+
+@each_native_backend
+def test_the_native_op_refuses_bad_arguments(backend, device):
+    layer = blockfp8.Experts(*stacks(3, 256, 256, device), backend.name)
+    x, ids, weights = batch(4, 256, 2, 3, torch.bfloat16, device)
+    good = [x, ids.int(), weights, *layer.gate_up, *layer.down, "silu", False, 4]
+    bad = [(7, "relu"), (9, 0), (0, x[:, :128]), (1, ids), (6, good[6][:, :1].contiguous())]
+    bad += [(index, good[index][:2]) for index in range(7)]
+    for index, value in bad:
+        with pytest.raises(RuntimeError, match=r"must|not|no "):
+            backend.ops.experts(*good[:index], value, *good[index + 1 :])
+
+
+def test_bad_arguments_are_clear_errors():
+    gate, up, down = stacks(2, 128, 64)
+    with pytest.raises(ValueError, match=r"down \[2, 64, 128\]"):
+        blockfp8.Experts(gate, up, gate)
+    with pytest.raises(ValueError, match="up in blocks of"):
+        blockfp8.Experts(gate, stacks(2, 128, 64, block=(1, -1))[1], down)
+    with pytest.raises(ValueError, match="silu, gelu, gelu_tanh, not 'relu'"):
+        blockfp8.Experts(gate, up, down, activation="relu")
+    with pytest.raises(TypeError, match="up must be an FP8Tensor"):
+        blockfp8.Experts(gate, up.values, down)
+
+    layer, (x, ids, weights) = blockfp8.Experts(gate, up, down), batch(4, 128, 2, 2)
+    with pytest.raises(ValueError, match=r"x must be \[\.\.\., 128\]"):
+        layer(x[:, :64], ids, weights)
+    with pytest.raises(TypeError, match="topk_ids must be"):
+        layer(x, weights, ids)
+    with pytest.raises(ValueError, match="topk_weights must be"):
+        layer(x, ids, weights[:3])

@@ -1,0 +1,33 @@
+import pytest
+
+
+@pytest.fixture(scope="module")
+def vllm_config(tmp_path_factory):
+    """Lets vLLM's layer classes be built outside an engine."""
+    from vllm import distributed
+    from vllm.config import VllmConfig, set_current_vllm_config
+
+    config = VllmConfig()
+    with set_current_vllm_config(config):
+        store = tmp_path_factory.mktemp("group") / "store"
+        distributed.init_distributed_environment(1, 0, f"file://{store}", 0, "gloo")
+        distributed.initialize_model_parallel()
+        yield config
+    distributed.cleanup_dist_env_and_memory()
+
+
+@pytest.fixture
+def as_rank(vllm_config, monkeypatch):
+    """Makes this process one rank of a tensor-parallel group. Returns a config to build with."""
+    from vllm.distributed import get_tp_group
+
+    from blockfp8.checkpoint.scheme import Scheme
+    from blockfp8.serving.config import BlockFp8Config
+
+    def as_rank(rank, ranks, source="fp8"):
+        monkeypatch.setattr(get_tp_group(), "rank_in_group", rank)
+        monkeypatch.setattr(get_tp_group(), "world_size", ranks)
+        vllm_config.compilation_config.static_forward_context.clear()  # names are used again
+        return BlockFp8Config(Scheme(pow2=False, skipped=()) if source == "fp8" else None)
+
+    return as_rank

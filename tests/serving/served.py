@@ -1,0 +1,17 @@
+"""Our method in a real engine, and whether it is the same model as one in transformers."""
+
+from tests.engine import engine, logprob_errors
+
+
+def ours(folder, **changes):
+    return engine(folder, quantization="blockfp8", **changes)
+
+
+def distance(llm, model):
+    # A last-bit difference now and then tips an activation to the next code, and the rest of that
+    # prompt goes its own way. Hence short prompts, and the median.
+    return logprob_errors(llm, model, lengths=[2, 3] * 12).median()
+
+
+def assert_same_model(llm, model):
+    assert distance(llm, model) < 1e-4

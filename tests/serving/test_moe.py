@@ -1,0 +1,162 @@
+"""vLLM's real experts layer, rank by rank in one process."""
+
+import pytest
+import torch
+
+import blockfp8
+from tests import oracle
+from tests.experts import batch, want
+from tests.serving.ranks import (
+    build_experts,
+    checkpoint_weight,
+    load_experts,
+    per_expert,
+    run_experts,
+)
+
+pytestmark = pytest.mark.slow
+
+EXPERTS, HIDDEN = 4, 200
+
+
+def random_stacks(width):
+    return [checkpoint_weight(EXPERTS, *s) for s in [(width, HIDDEN)] * 2 + [(HIDDEN, width)]]
+
+
+def stacked(gate, up, down):
+    return {
+        "gate_up_proj": torch.cat([gate.values, up.values], dim=1),
+        "gate_up_proj_scale_inv": torch.cat([gate.scales, up.scales], dim=1),
+        "down_proj": down.values,
+        "down_proj_scale_inv": down.scales,
+    }
+
+
+@pytest.fixture
+def over_ranks(as_rank):
+    """The sum of every rank's result, as vLLM's all-reduce would give it."""
+
+    def over_ranks(ranks, tensors, width, inputs, source="fp8", **options):
+        layers = (
+            build_experts(as_rank(rank, ranks, source), EXPERTS, HIDDEN, width, **options)
+            for rank in range(ranks)
+        )
+        return sum(run_experts(load_experts(layer, tensors), *inputs) for layer in layers)
+
+    return over_ranks
+
+
+@pytest.mark.parametrize(("width", "ranks"), [(192, 1), (320, 2), (640, 8), (1536, 8)])
+@pytest.mark.parametrize("activation", ["silu", "gelu"])
+def test_per_expert_tensors(over_ranks, width, ranks, activation):
+    stacks, inputs = random_stacks(width), batch(9, HIDDEN, 2, EXPERTS)
+    got = over_ranks(ranks, per_expert(stacks), width, inputs, activation=activation)
+    oracle.assert_experts_close(got, want(stacks, *inputs, activation=activation))
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_stacked_tensors(over_ranks, transposed):
+    stacks, inputs = random_stacks(384), batch(9, HIDDEN, 2, EXPERTS)
+    tensors = {name: t.mT if transposed else t for name, t in stacked(*stacks).items()}
+    got = over_ranks(2, tensors, 384, inputs, is_fused_checkpoint_transposed=transposed)
+    oracle.assert_experts_close(got, want(stacks, *inputs))
+
+
+@pytest.mark.parametrize("ranks", [1, 4])
+def test_quantizing_at_load(over_ranks, ranks):
+    gate, up, down = (stack.dequantize().bfloat16() for stack in random_stacks(320))
+    tensors = {"gate_up_proj": torch.cat([gate, up], dim=1), "down_proj": down}
+    inputs = batch(9, HIDDEN, 2, EXPERTS)
+    rounded = ([oracle.rounded(m, (128, 128)) for m in stack] for stack in (gate, up, down))
+    got = over_ranks(ranks, tensors, 320, inputs, source="bf16")
+    oracle.assert_experts_close(got, oracle.experts(*inputs, *rounded))
+
+
+def test_expert_parallel_ranks_skip_padding_tokens(over_ranks, vllm_config, monkeypatch):
+    monkeypatch.setattr(vllm_config.parallel_config, "enable_expert_parallel", True)
+    stacks, inputs = random_stacks(128), batch(20, HIDDEN, 2, EXPERTS)
+    assert (inputs[1] == -1).any()
+    oracle.assert_experts_close(
+        over_ranks(2, per_expert(stacks), 128, inputs), want(stacks, *inputs)
+    )
+
+
+def test_the_routers_weight_on_the_input(over_ranks):
+    stacks, (x, ids, weights) = random_stacks(128), batch(9, HIDDEN, 1, EXPERTS)
+    options = {"top_k": 1, "apply_router_weight_on_input": True}
+    got = over_ranks(1, per_expert(stacks), 128, (x, ids, weights), **options)
+    oracle.assert_experts_close(got, want(stacks, x * weights, ids, torch.ones_like(weights)))
+
+
+def test_ranks_take_turns_at_the_extra_blocks(as_rank):
+    widths = [
+        [
+            build_experts(as_rank(rank, 2), EXPERTS, HIDDEN, 384, number).w2_weight.shape[2]
+            for number in range(2)
+        ]
+        for rank in range(2)
+    ]
+    assert widths == [[256, 128], [128, 256]]
+
+
+def test_a_loaded_layer_holds_one_copy(as_rank):
+    stacks = [checkpoint_weight(EXPERTS, 256, 256)] * 3
+    layer = load_experts(build_experts(as_rank(0, 1), EXPERTS, 256, 256), per_expert(stacks))
+    held = sum(parameter.untyped_storage().nbytes() for parameter in layer.parameters())
+    assert 1 <= held / (3 * EXPERTS * 256 * 256) < 1.001
+
+
+@pytest.mark.parametrize(
+    ("name", "tensor", "message"),
+    [
+        ("2.up_proj.weight_scale_inv", None, "is missing"),
+        ("3.down_proj.weight", None, "is missing"),
+        ("1.gate_proj.weight_scale_inv", torch.ones(1, 2), "has shape"),
+        ("1.gate_proj.weight_scale_inv", -torch.ones(2, 2), "holds a negative"),
+        ("0.up_proj.weight", torch.ones(192, HIDDEN), "is torch.float32"),
+        ("0.up_proj.weight", blockfp8.quantize(torch.ones(192, HIDDEN) / 0).values, "holds NaN"),
+    ],
+)
+def test_a_bad_tensor_is_refused_by_name(as_rank, name, tensor, message):
+    tensors = per_expert(random_stacks(192)) | {name: tensor}
+    layer = build_experts(as_rank(0, 1), EXPERTS, HIDDEN, 192)
+    with pytest.raises(ValueError, match=f"mlp.experts.{name} {message}"):
+        load_experts(layer, {name: t for name, t in tensors.items() if t is not None})
+
+
+@pytest.mark.parametrize(
+    ("options", "feature"),
+    [
+        ({"has_bias": True}, "a bias"),
+        ({"activation": "swigluoai"}, "the activation swigluoai"),
+        ({"swiglu_limit": 7.0}, "swiglu_limit"),
+        ({"apply_router_weight_on_input": True}, "the router's weight on the input"),
+    ],
+)
+def test_what_is_not_implemented_is_refused_by_name(as_rank, options, feature):
+    with pytest.raises(ValueError, match=f"do not support {feature}"):
+        build_experts(as_rank(0, 1), EXPERTS, HIDDEN, 128, **options)
+
+
+def test_lora_on_experts_is_refused(as_rank, vllm_config, monkeypatch):
+    from vllm.config import LoRAConfig
+
+    monkeypatch.setattr(vllm_config, "lora_config", LoRAConfig(target_modules=["qkv_proj"]))
+    build_experts(as_rank(0, 1), EXPERTS, HIDDEN, 128)
+    monkeypatch.setattr(vllm_config, "lora_config", LoRAConfig())
+    with pytest.raises(ValueError, match="do not support LoRA"):
+        build_experts(as_rank(0, 1), EXPERTS, HIDDEN, 128)
+
+
+def test_eplb_is_refused(as_rank, vllm_config, monkeypatch):
+    monkeypatch.setattr(vllm_config.parallel_config, "enable_expert_parallel", True)
+    monkeypatch.setattr(vllm_config.parallel_config, "enable_eplb", True)
+    with pytest.raises(ValueError, match="do not support EPLB"):
+        build_experts(as_rank(0, 2), EXPERTS, HIDDEN, 128, enable_eplb=True)
+
+
+def test_an_all_to_all_backend_is_refused(as_rank, vllm_config, monkeypatch):
+    monkeypatch.setattr(vllm_config.parallel_config, "enable_expert_parallel", True)
+    monkeypatch.setattr(vllm_config.parallel_config, "all2all_backend", "deepep_high_throughput")
+    with pytest.raises(ValueError, match="all-to-all backend deepep_high_throughput"):
+        build_experts(as_rank(0, 2), EXPERTS, HIDDEN, 128, is_sequence_parallel=True)

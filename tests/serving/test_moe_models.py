@@ -1,0 +1,70 @@
+"""Small mixtures of experts in a real engine, against the same quantization in transformers."""
+
+import pytest
+
+from tests.engine import logprob_errors
+from tests.serving.models import random_model, save_fp8, simulate
+from tests.serving.served import assert_same_model, ours
+
+pytestmark = pytest.mark.slow
+
+# Experts of 320 cut a block at two ranks. Other row-parallel layers do not, since there each rank
+# would round its own part of a group.
+EXPERTS = {"moe_intermediate_size": 320, "num_experts_per_tok": 2, "intermediate_size": 256}
+MODELS = {
+    "qwen3_moe": EXPERTS | {"num_experts": 4, "head_dim": 64},
+    "deepseek_v3": EXPERTS
+    | {"n_routed_experts": 8, "n_shared_experts": 4, "first_k_dense_replace": 1}
+    | {"n_group": 4, "topk_group": 2, "scoring_func": "sigmoid", "topk_method": "noaux_tc"}
+    | {"num_key_value_heads": 4, "q_lora_rank": 160, "kv_lora_rank": 144, "v_head_dim": 64}
+    | {"qk_nope_head_dim": 48, "qk_rope_head_dim": 16, "head_dim": 16},
+}
+
+
+def moe_model(kind):
+    return random_model(kind, **MODELS[kind])
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("qwen3_moe", {}),
+        ("deepseek_v3", {}),
+        ("deepseek_v3", {"tensor_parallel_size": 2}),
+        ("qwen3_moe", {"pipeline_parallel_size": 2}),
+        ("qwen3_moe", {"tensor_parallel_size": 2, "enable_expert_parallel": True}),
+        ("qwen3_moe", {"compilation_config": {"mode": 3}}),
+    ],
+    ids=str,
+)
+def test_an_fp8_checkpoint(tmp_path, monkeypatch, kind, settings):
+    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "cache"))
+    model = moe_model(kind)
+    save_fp8(model, tmp_path)
+    with ours(tmp_path, **settings) as llm:
+        assert_same_model(llm, simulate(model))
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_quantizing_at_load(tmp_path, kind):
+    model = moe_model(kind)
+    model.save_pretrained(tmp_path)
+    with ours(tmp_path) as llm:
+        assert_same_model(llm, simulate(model))
+
+
+def test_dummy_weights_and_then_a_reload(tmp_path):
+    model = moe_model("qwen3_moe")
+    save_fp8(model, tmp_path)
+    with ours(tmp_path, load_format="dummy") as llm:
+        assert logprob_errors(llm, model).isfinite().all()
+        llm.collective_rpc("update_config", args=({"load_config": {"load_format": "auto"}},))
+        llm.collective_rpc("reload_weights")
+        assert_same_model(llm, simulate(model))
+
+
+def test_a_scale_that_never_arrives_is_named(tmp_path):
+    name = "model.layers.1.mlp.experts.3.up_proj.weight_scale_inv"
+    save_fp8(moe_model("qwen3_moe"), tmp_path, edit=lambda tensors: tensors.pop(name))
+    with pytest.raises(ValueError, match=f"{name} is missing"), ours(tmp_path):
+        pass

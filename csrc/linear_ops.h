@@ -35,48 +35,59 @@ struct Activations {
   Tensor codes, scales;
 };
 
-// Allocates `result` and returns the problem that fills it.
-inline QuantizeProblem prepare_quantize(const Tensor& x, int64_t lead, bool pow2,
-                                        Activations& result) {
+// All but where the result goes.
+inline QuantizeProblem check_quantize(const Tensor& x, int64_t lead, bool pow2) {
   STD_TORCH_CHECK(x.dim() == 2, "x must be a matrix");
   STD_TORCH_CHECK(0 <= lead && lead < kGroup, "lead must lie within one group, not at ", lead);
-  const int64_t tokens = x.size(0), columns = x.size(1);
-  const int64_t groups = ceil_div(lead + columns, kGroup);
-  result = {empty_beside(x, {tokens, groups * kGroup}, ScalarType::Byte),
-            empty_beside(x, {groups, scale_pitch(tokens)}, ScalarType::Float)};
+  const int64_t groups = ceil_div(lead + x.size(1), kGroup);
   return {x.const_data_ptr(),
-          tokens,
-          columns,
+          x.size(0),
+          x.size(1),
           x.stride(0),
           x.stride(1),
           lead,
           groups,
           pow2,
-          result.codes.mutable_data_ptr<uint8_t>(),
-          result.scales.mutable_data_ptr<float>()};
+          nullptr,
+          nullptr};
 }
 
-// `feature_multiple` is what the backend's `pack` pads the weight's rows to.
-inline Projection check_gemm(const Activations& input, const Tensor& weight,
-                             const Tensor& weight_scales, int64_t feature_multiple) {
+inline Activations allocate_result(QuantizeProblem& problem, const Tensor& x) {
+  Activations result{
+      empty_beside(x, {problem.tokens, problem.groups * kGroup}, ScalarType::Byte),
+      empty_beside(x, {problem.groups, scale_pitch(problem.tokens)}, ScalarType::Float)};
+  problem.codes = result.codes.mutable_data_ptr<uint8_t>();
+  problem.scales = result.scales.mutable_data_ptr<float>();
+  return result;
+}
+
+// Returns the number of groups.
+inline int64_t check_activations(const Activations& input) {
   check_tensor("codes", input.codes, 2, ScalarType::Byte, input.codes);
   check_tensor("scales", input.scales, 2, ScalarType::Float, input.codes);
-  check_tensor("weight", weight, 2, ScalarType::Byte, input.codes);
-  check_tensor("weight_scales", weight_scales, 2, ScalarType::Float, input.codes);
-  const int64_t tokens = input.codes.size(0), features = weight.size(0), depth = weight.size(1);
-  STD_TORCH_CHECK(depth > 0 && depth % kGroup == 0 && features % feature_multiple == 0,
-                  "a weight of ", features, " x ", depth, " is not packed for this backend");
-  STD_TORCH_CHECK(input.codes.size(1) == depth, "the input is padded to ", input.codes.size(1),
+  const int64_t groups = input.scales.size(0);
+  STD_TORCH_CHECK(input.codes.size(1) == groups * kGroup &&
+                      input.scales.size(1) == scale_pitch(input.codes.size(0)),
+                  "codes and scales do not fit each other");
+  return groups;
+}
+
+// A weight for an `input` of so many groups. The backend pads its rows to `feature_multiple`.
+inline Projection check_weight(const Tensor& weight, const Tensor& scales, const Tensor& input,
+                               int64_t groups, int64_t feature_multiple) {
+  check_tensor("weight", weight, 2, ScalarType::Byte, input);
+  check_tensor("weight_scales", scales, 2, ScalarType::Float, input);
+  const int64_t features = weight.size(0), depth = weight.size(1);
+  STD_TORCH_CHECK(depth > 0 && features % feature_multiple == 0, "a weight of ", features, " x ",
+                  depth, " is not packed for this backend");
+  STD_TORCH_CHECK(depth == groups * kGroup, "the input is padded to ", groups * kGroup,
                   " columns, the weight to ", depth);
-  const int64_t groups = depth / kGroup;
-  STD_TORCH_CHECK(input.scales.size(0) == groups && input.scales.size(1) == scale_pitch(tokens),
-                  "scales must be ", groups, " x ", scale_pitch(tokens));
   return {weight.const_data_ptr<uint8_t>(),
-          weight_scales.const_data_ptr<float>(),
+          scales.const_data_ptr<float>(),
           features,
           groups,
-          weight_scales.size(0),
-          weight_scales.size(1)};
+          scales.size(0),
+          scales.size(1)};
 }
 
 }  // namespace blockfp8

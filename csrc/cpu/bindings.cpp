@@ -56,41 +56,40 @@ void check_scales(const Projection& weight) {
                   "scales of ", rows, " x ", columns, " do not fit the weight");
 }
 
-Activations quantized(const Kernels& kernels, const Tensor& x, int64_t lead, bool pow2) {
-  const Dtype dtype = dtype_of(x.scalar_type());
-  Activations result;
-  run_quantize(kernels, prepare_quantize(x, lead, pow2, result), dtype);
-  return result;
-}
-
-Tensor product(const Kernels& kernels, const Activations& input, const Tensor& weight,
-               const Tensor& weight_scales, ScalarType out_type) {
-  const Projection projection = check_gemm(input, weight, weight_scales, kPanel);
+Projection check_operand(const Tensor& weight, const Tensor& scales, const Tensor& input,
+                         int64_t groups) {
+  const Projection projection = check_weight(weight, scales, input, groups, kPanel);
   check_scales(projection);
-  const Dtype dtype = dtype_of(out_type);
-  const int64_t tokens = input.codes.size(0);
-  Tensor out = empty_beside(weight, {tokens, projection.features}, out_type);
-  run_gemm(kernels,
-           {input.codes.const_data_ptr<uint8_t>(), input.scales.const_data_ptr<float>(), tokens},
-           projection, out.mutable_data_ptr(), dtype);
-  return out;
+  return projection;
 }
 
 std::tuple<Tensor, Tensor> quantize(Tensor x, int64_t lead, bool pow2, std::string variant) {
-  auto [codes, scales] = quantized(kernels_named(variant), x, lead, pow2);
+  QuantizeProblem problem = check_quantize(x, lead, pow2);
+  auto [codes, scales] = allocate_result(problem, x);
+  run_quantize(kernels_named(variant), problem, dtype_of(x.scalar_type()));
   return {codes, scales};
 }
 
 Tensor gemm(Tensor codes, Tensor scales, Tensor weight, Tensor weight_scales, ScalarType dtype,
             std::string variant) {
-  return product(kernels_named(variant), {codes, scales}, weight, weight_scales, dtype);
+  const Projection projection =
+      check_operand(weight, weight_scales, codes, check_activations({codes, scales}));
+  const Quantized input{codes.const_data_ptr<uint8_t>(), scales.const_data_ptr<float>(),
+                        codes.size(0)};
+  Tensor out = empty_beside(codes, {input.tokens, projection.features}, dtype);
+  run_gemm(kernels_named(variant), input, projection, out.mutable_data_ptr(), dtype_of(dtype));
+  return out;
 }
 
+// The codes get no tensor here: with caches cold, allocating one costs a few percent at one token.
 Tensor linear(Tensor x, Tensor weight, Tensor weight_scales, int64_t lead, bool pow2,
               std::string variant) {
-  const Kernels& kernels = kernels_named(variant);
-  return product(kernels, quantized(kernels, x, lead, pow2), weight, weight_scales,
-                 x.scalar_type());
+  const QuantizeProblem input = check_quantize(x, lead, pow2);
+  const Projection projection = check_operand(weight, weight_scales, x, input.groups);
+  const ScalarType dtype = x.scalar_type();
+  Tensor out = empty_beside(x, {input.tokens, projection.features}, dtype);
+  run_linear(kernels_named(variant), input, projection, out.mutable_data_ptr(), dtype_of(dtype));
+  return out;
 }
 
 Tensor experts(Tensor x, Tensor ids, Tensor weights, Tensor gate_up, Tensor gate_up_scales,

@@ -172,6 +172,11 @@ void run_gemm(const Kernels& kernels, const Quantized& input, const Projection& 
   multiply_slots(kernels, input, /*sources=*/nullptr, {0, input.tokens}, weight, out, dtype);
 }
 
+void run_linear(const Kernels& kernels, const QuantizeProblem& input, const Projection& weight,
+                void* out, Dtype dtype) {
+  run_gemm(kernels, QuantizedCopy(kernels, input, dtype), weight, out, dtype);
+}
+
 void run_experts(const Kernels& kernels, const ExpertsProblem& problem, Dtype dtype) {
   const Routing routing(problem);
   with_element_type(dtype, [&](auto element) {

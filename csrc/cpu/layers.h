@@ -12,6 +12,10 @@ void run_quantize(const Kernels& kernels, const QuantizeProblem& problem, Dtype 
 void run_gemm(const Kernels& kernels, const Quantized& input, const Projection& weight, void* out,
               Dtype dtype);
 
+// Both steps. The codes go to scratch memory, not to where `input` says.
+void run_linear(const Kernels& kernels, const QuantizeProblem& input, const Projection& weight,
+                void* out, Dtype dtype);
+
 void run_experts(const Kernels& kernels, const ExpertsProblem& problem, Dtype dtype);
 
 }  // namespace blockfp8::cpu

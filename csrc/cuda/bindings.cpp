@@ -46,7 +46,7 @@ void check_aligned(const void* operand) {
                   "operands must be aligned to 16 bytes for TMA");
 }
 
-void check_weight(const Projection& weight, int64_t tokens) {
+void check_operand(const Projection& weight, int64_t tokens) {
   const int64_t scale_rows = ceil_div(weight.features, kGroup);
   STD_TORCH_CHECK(weight.scale_rows == scale_rows && weight.scale_columns == weight.groups,
                   "a weight's scales must be ", scale_rows, " x ", weight.groups);
@@ -67,16 +67,18 @@ int gemm_named(const std::string& name) {
 Activations run_quantizer(const Tensor& x, int64_t lead, bool pow2) {
   check_input(x);
   const DeviceGuard guard(x.get_device_index());
-  Activations result;
-  launch_quantize(prepare_quantize(x, lead, pow2, result), device_of(x).stream);
+  QuantizeProblem problem = check_quantize(x, lead, pow2);
+  Activations result = allocate_result(problem, x);
+  launch_quantize(problem, device_of(x).stream);
   return result;
 }
 
 Tensor run_gemm(const Activations& input, const Tensor& weight, const Tensor& weight_scales,
                 const std::string& variant, bool follows_quantizer) {
-  const Projection projection = check_gemm(input, weight, weight_scales, kFeatureMultiple);
+  const Projection projection =
+      check_weight(weight, weight_scales, input.codes, check_activations(input), kFeatureMultiple);
   const int64_t tokens = input.codes.size(0), features = projection.features;
-  check_weight(projection, tokens);
+  check_operand(projection, tokens);
   check_aligned(input.codes.const_data_ptr());
   check_aligned(input.scales.const_data_ptr());
 
@@ -126,8 +128,8 @@ Tensor experts(Tensor x, Tensor ids, Tensor weights, Tensor gate_up, Tensor gate
   return call.in_chunks(kFeatureMultiple, [&](const ExpertsProblem& problem) {
     STD_TORCH_CHECK(problem.experts <= kMaxExperts, "cutlass takes up to ", kMaxExperts,
                     " experts");
-    check_weight(problem.gate_up, problem.routes());
-    check_weight(problem.down, problem.routes());
+    check_operand(problem.gate_up, problem.routes());
+    check_operand(problem.down, problem.routes());
     const int index = variant.empty() ? choose_grouped_gemm(problem.routes(), problem.experts)
                                       : gemm_named(variant);
     Tensor scratch;

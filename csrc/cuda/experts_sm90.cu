@@ -40,6 +40,7 @@ void launch_experts(const ExpertsProblem& problem, const Device& device, const A
   const ExpertsSm90<kIndex> layer(arena, problem);
   const auto multiply = [&](const GroupedSm90<kIndex>& grouped) {
     void* workspace = arena.take<uint8_t>(workspace_bytes);  // each SM's TMA descriptors
+    // Never started early: the grouped kernels do not wait for the kernel before them.
     check_launch(kIndex, Adapter().run(arguments(grouped), workspace, device.stream));
   };
 

@@ -11,7 +11,7 @@ import torch
 Call = Callable[[], object]
 Sampler = Callable[[], float]  # seconds a call
 
-ROUNDS = 15
+ROUNDS = 41
 SAMPLE_SECONDS = 0.02
 # A rival stops after this much time and three rounds: the slowest are a hundred times slower.
 RIVAL_SECONDS = 1.5

@@ -75,8 +75,8 @@ class ExpertsChecks(Subject):
     def short_cases(self) -> Iterator[Case]:
         yield self._case("uneven routing", _random_layer(5, 208, 256), tokens=70, top_k=3)
         if self.device.type == "cuda":
-            # More tiles than SMs, and more experts than a warp schedules at once.
-            yield self._case("many tiles", _random_layer(37, 528, 256), tokens=300, top_k=4)
+            # Over two tiles for each SM, and more experts than a warp schedules at once.
+            yield self._case("many tiles", _random_layer(67, 528, 256), tokens=300, top_k=4)
             yield Case("experts, CUDA graph captured on ids of -1", self._graph_replay)
 
     def further_cases(self) -> Iterator[Case]:
@@ -143,5 +143,7 @@ class ExpertsChecks(Subject):
 
     def _error(self, got: Tensor, layer: _Layer, batch: list[Tensor]) -> float:
         errors = row_errors(got, layer.define(*batch))
-        within(errors.max(), WORST_ROW_TOLERANCE)
+        worst = within(errors.max(), WORST_ROW_TOLERANCE)
+        if len(errors) < 8:  # too few for any to be typical
+            return worst
         return within(errors.median(), TYPICAL_ROW_PRODUCTS * self.tolerance(got.dtype))

@@ -1,6 +1,7 @@
 import pytest
 
 from blockfp8.checkpoint.scheme import CheckpointError, Scheme, read_scheme
+from tests.serving.models import compressed_tensors_config
 
 DEEPSEEK = {
     "activation_scheme": "dynamic",
@@ -45,3 +46,16 @@ def test_anything_else_is_refused_with_the_key_and_its_value(key, value):
 def test_a_per_tensor_config_is_refused():
     with pytest.raises(CheckpointError, match="has no weight_block_size"):
         read_scheme({"quant_method": "fp8"})
+
+
+@pytest.mark.slow
+def test_of_compressed_tensors_presets_only_fp8_block_is_read():
+    block = compressed_tensors_config()
+    assert read_scheme(block) == Scheme(False, ("lm_head",), "weight_scale")
+    for config, cause in [
+        (compressed_tensors_config("FP8_DYNAMIC"), "strategy='channel'"),
+        (compressed_tensors_config("W8A8"), "type='int'"),
+        (block | {"transform_config": {"config_groups": {}}}, "transform_config="),
+    ]:
+        with pytest.raises(CheckpointError, match=cause):
+            read_scheme(config)

@@ -18,6 +18,14 @@ FP8_CONFIG = {
 }
 
 
+def compressed_tensors_config(preset="FP8_BLOCK"):
+    """As the library itself writes it."""
+    from compressed_tensors.quantization import QuantizationConfig
+
+    config = QuantizationConfig(config_groups={preset: ["Linear"]}, ignore=["lm_head"])
+    return config.model_dump(mode="json")
+
+
 def block_linears(model):
     return {
         name: module

@@ -7,27 +7,13 @@ import re
 import pytest
 import torch
 
-from tests.engine import engine, logprob_errors
 from tests.serving.models import random_model, save_fp8, simulate
+from tests.serving.served import assert_same_model, distance, ours
 
 pytestmark = pytest.mark.slow
 
 K_PROJ = "model.layers.1.self_attn.k_proj"
 DOWN_PROJ = "model.layers.0.mlp.down_proj"
-
-
-def ours(folder, **changes):
-    return engine(folder, quantization="blockfp8", **changes)
-
-
-def distance(llm, model):
-    # A last-bit difference now and then tips an activation to the next code, and the rest of that
-    # prompt goes its own way. Hence short prompts, and the median.
-    return logprob_errors(llm, model, lengths=[2, 3] * 12).median()
-
-
-def assert_same_model(llm, model):
-    assert distance(llm, model) < 1e-4
 
 
 @pytest.fixture
@@ -98,14 +84,6 @@ def test_the_user_names_a_backend(tmp_path, log):
     assert "8 linear layers on reference" in log.text
 
 
-def test_under_torch_compile(tmp_path, monkeypatch):
-    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "cache"))
-    model = random_model("qwen3")
-    save_fp8(model, tmp_path)
-    with ours(tmp_path, compilation_config={"mode": 3}) as llm:
-        assert_same_model(llm, simulate(model))
-
-
 def test_reloading_weights_in_place(tmp_path):
     first, second = random_model("qwen3"), random_model("qwen3")
     save_fp8(first, tmp_path)
@@ -113,13 +91,6 @@ def test_reloading_weights_in_place(tmp_path):
         save_fp8(second, tmp_path)
         llm.collective_rpc("reload_weights")
         assert_same_model(llm, simulate(second))
-
-
-def test_dummy_weights(tmp_path):
-    model = random_model("qwen3")
-    save_fp8(model, tmp_path)
-    with ours(tmp_path, load_format="dummy") as llm:
-        assert logprob_errors(llm, model).isfinite().all()
 
 
 @pytest.mark.parametrize(

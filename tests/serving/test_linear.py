@@ -121,6 +121,17 @@ def test_a_bad_tensor_is_refused_by_name(build, parameter, tensor, message):
         served_weight(layer)
 
 
+def test_dummy_weights_cannot_give_way_to_a_shard_inside_a_block(build, vllm_config, monkeypatch):
+    monkeypatch.setattr(vllm_config.load_config, "load_format", "dummy")
+    layer = build("bf16", "RowParallelLinear", 128, 64, rank=1, ranks=2)
+    unpacked = layer.weight
+    layer.quant_method.process_weights_after_loading(layer)
+    layer.weight = unpacked  # as a reload restores it
+    load(layer, *weights((64, 128)))
+    with pytest.raises(ValueError, match="cannot start on dummy weights"):
+        served_weight(layer)
+
+
 def test_fp8_weights_with_no_quantization_config_are_refused(build):
     layer = build("bf16", "ReplicatedLinear", 128, 128)
     with pytest.raises(ValueError, match="no quantization_config"):

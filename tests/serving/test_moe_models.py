@@ -3,7 +3,7 @@
 import pytest
 
 from tests.engine import logprob_errors
-from tests.serving.models import random_model, save_fp8, simulate
+from tests.serving.models import compressed_tensors_config, random_model, save_fp8, simulate
 from tests.serving.served import assert_same_model, ours
 
 pytestmark = pytest.mark.slow
@@ -49,6 +49,17 @@ def test_an_fp8_checkpoint(tmp_path, monkeypatch, kind, settings):
 def test_quantizing_at_load(tmp_path, kind):
     model = moe_model(kind)
     model.save_pretrained(tmp_path)
+    with ours(tmp_path) as llm:
+        assert_same_model(llm, simulate(model))
+
+
+def test_compressed_tensors(tmp_path):
+    def rename(tensors):
+        for name in [name for name in tensors if name.endswith("_inv")]:
+            tensors[name.removesuffix("_inv")] = tensors.pop(name)
+
+    model = moe_model("qwen3_moe")
+    save_fp8(model, tmp_path, edit=rename, **compressed_tensors_config())
     with ours(tmp_path) as llm:
         assert_same_model(llm, simulate(model))
 

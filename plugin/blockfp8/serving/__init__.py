@@ -13,7 +13,5 @@ def register() -> None:
 
     register_quantization_config(NAME)(BlockFp8Config)
 
-    # Our lines go where vLLM's do, in its format.
-    ours, vllm = logging.getLogger("blockfp8"), logging.getLogger("vllm")
-    ours.handlers, ours.propagate = vllm.handlers, vllm.propagate
-    ours.setLevel(vllm.level)
+    # Our lines go where vLLM's do, in its format, however and whenever its logging is set up.
+    logging.getLogger("blockfp8").parent = logging.getLogger("vllm")

@@ -58,6 +58,12 @@ class BlockFp8Config(QuantizationConfig):
     def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
         self.plan.add_aliases(hf_to_vllm_mapper.map_name)
 
+    def get_checkpoint_weight_mapper(self) -> Any:
+        from vllm.model_executor.models.utils import WeightsMapper
+
+        renames = {f".{self.scheme.scale_name}": ".weight_scale_inv"} if self.scheme else {}
+        return super().get_checkpoint_weight_mapper() | WeightsMapper(orig_to_new_suffix=renames)
+
     @staticmethod
     def get_cache_scale_mapper() -> Any:
         from vllm.model_executor.layers.quantization.fp8 import Fp8Config

@@ -11,7 +11,7 @@ from vllm.model_executor.layers.linear import LinearMethodBase
 from blockfp8.backends.base import Packed
 from blockfp8.checkpoint.scheme import Scheme
 from blockfp8.formats.fp8 import FP8, WEIGHT_BLOCK, grid_shape
-from blockfp8.ops.packing import Shard, join_shards
+from blockfp8.ops.packing import Placement, Shard, join_shards
 from blockfp8.serving import summary, tensors
 from blockfp8.serving.backend import choose_backend
 from blockfp8.serving.linear_loader import SLICEABLE, LinearLoader
@@ -22,6 +22,7 @@ class BlockFp8LinearMethod(LinearMethodBase):
         """With no `scheme`, the layer's weights are quantized as they load."""
         self.scheme, self.name, self.parts = scheme, name, parts
         self.pow2 = bool(scheme and scheme.pow2)
+        self.placement: Placement | None = None
 
     def create_weights(
         self,
@@ -60,12 +61,19 @@ class BlockFp8LinearMethod(LinearMethodBase):
         shards, first_column = (
             (self._dummy_shards(values), 0) if self.is_dummy else self.loader.take_shards(values)
         )
-        weight, self.placement = join_shards(shards, first_column)
+        weight, placement = join_shards(shards, first_column)
+        # Compiled and captured graphs hold the placement. Dummy weights are never placed mid-block.
+        if self.placement not in (None, placement):
+            raise ValueError(
+                f"{self.name} is sharded inside a block, so it cannot start on dummy weights"
+            )
+        self.placement, self.is_dummy = placement, False  # a reload brings real weights
         packed = self.backend.pack(weight)
         layer.weight, layer.weight_scale_inv = map(tensors.packed_parameter, packed)
         summary.record(layer, "linear", self.choice, values.numel(), [packed])
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        assert self.placement, "the weights have not been packed"
         packed = Packed(layer.weight, layer.weight_scale_inv)
         return self.placement.multiply(self.backend, x, packed, bias, self.pow2)
 

@@ -61,6 +61,7 @@ class BlockFp8MoEMethod(FusedMoEMethodBase):
             return
         if not self.is_dummy:
             self.loader.check_complete()
+        self.is_dummy = False  # a reload brings real weights
         (experts, hidden_size, width), own_width = down.shape, self.loader.own_width
         gate_up.view(torch.uint8).unflatten(1, (2, width))[:, :, own_width:] = 0
         down.view(torch.uint8)[:, :, own_width:] = 0

@@ -5,20 +5,21 @@ ARGS ?=
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 UV := $(or $(shell command -v uv),build/uv/bin/uv)
 PIP := $(UV) pip install --python .venv
-HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 '^GPU')
+# Other GPUs run on Triton, which needs no build.
+HAS_HOPPER := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | grep -x 9.0)
 NATIVE_SOURCES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
 # Builds with the given CMake options and puts the libraries beside the Python sources.
 define build
 .venv/bin/cmake -S . -B build/native -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=Release \
-	-DPython_EXECUTABLE=$(CURDIR)/.venv/bin/python -DBLOCKFP8_TESTS=ON $(1)
+	-DPython_EXECUTABLE=$(CURDIR)/.venv/bin/python $(1)
 .venv/bin/cmake --build build/native
 .venv/bin/cmake --install build/native --prefix plugin
 endef
 
 .PHONY: serve install cuda lint format test test-fast
 
-serve: $(if $(HAS_GPU),cuda,install)
+serve: $(if $(HAS_HOPPER),cuda,install)
 	.venv/bin/vllm serve $(MODEL) --quantization blockfp8 --host 127.0.0.1 $(ARGS)
 
 install: .venv/installed
@@ -40,6 +41,7 @@ format: .venv/installed
 	.venv/bin/clang-format -i $(NATIVE_SOURCES)
 
 test: cuda
+	.venv/bin/cmake --build build/native --target test_libraries
 	.venv/bin/pytest
 
 test-fast: install

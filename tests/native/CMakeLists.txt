@@ -1,4 +1,5 @@
 # Libraries that only tests load. They stay in the build folder and are never installed.
+add_custom_target(test_libraries)
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   # The cpu backend with its AVX-512 instructions emulated, for machines that lack them.
@@ -9,9 +10,11 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   target_include_directories(emulated_avx512 PRIVATE emulated)
   target_compile_options(emulated_avx512 PRIVATE
     -O1 -Wno-psabi "-D__builtin_cpu_supports(feature)=true")
+  add_dependencies(test_libraries emulated_avx512)
 endif()
 
 if(BLOCKFP8_CUDA)
   add_library(dry_run MODULE dry_run.cu)
   target_link_libraries(dry_run PRIVATE cutlass)
+  add_dependencies(test_libraries dry_run)
 endif()

@@ -65,7 +65,13 @@ class ExpertsProblem(ctypes.Structure):
 @pytest.fixture(scope="module")
 def dry_run():
     library = ctypes.CDLL(NATIVE_TEST_BUILD / "libdry_run.so")
-    for name in "dry_run_gemm dry_run_experts gemm_name chosen_gemm chosen_grouped_gemm".split():
+    for name in [
+        "dry_run_gemm",
+        "dry_run_experts",
+        "gemm_name",
+        "chosen_gemm",
+        "chosen_grouped_gemm",
+    ]:
         getattr(library, name).restype = c_char_p
     return library
 

@@ -130,6 +130,15 @@ def test_without_the_flag_vllm_keeps_its_own_method(tmp_path):
     assert flagged.quantization == "blockfp8"
 
 
+def test_an_fp8_output_head_is_refused(tmp_path):
+    def quantize_head(tensors):
+        tensors["lm_head.weight"] = tensors["lm_head.weight"].to(torch.float8_e4m3fn)
+
+    save_fp8(random_model("qwen3"), tmp_path, edit=quantize_head)
+    with pytest.raises(ValueError, match=r"lm_head\.weight is quantized"), ours(tmp_path):
+        pass
+
+
 def test_another_quantization_is_refused_before_weights_load(tmp_path):
     save_fp8(random_model("qwen3"), tmp_path, quant_method="awq", bits=4)
     with pytest.raises(ValueError, match="quant_method='awq'"), ours(tmp_path):

@@ -46,11 +46,14 @@ def test_an_fp8_checkpoint(tmp_path, monkeypatch, kind, settings):
 
 
 @pytest.mark.parametrize("kind", MODELS)
-def test_quantizing_at_load(tmp_path, kind):
-    model = moe_model(kind)
-    model.save_pretrained(tmp_path)
+def test_quantizing_at_load_and_at_a_reload(tmp_path, kind):
+    first, second = moe_model(kind), moe_model(kind)
+    first.save_pretrained(tmp_path)
     with ours(tmp_path) as llm:
-        assert_same_model(llm, simulate(model))
+        assert_same_model(llm, simulate(first))
+        second.save_pretrained(tmp_path)
+        llm.collective_rpc("reload_weights")
+        assert_same_model(llm, simulate(second))
 
 
 def test_compressed_tensors(tmp_path):

@@ -65,6 +65,14 @@ class Plan:
             )
         return bool(fp8_parts)
 
+    def require_unquantized(self, module: str) -> None:
+        """For a module that has no FP8 method: vLLM would take its codes for its weights."""
+        if not self._unquantized.get(module, True):
+            raise CheckpointError(
+                f"{module}.weight is quantized, but blockfp8 runs only linear layers and experts "
+                "in FP8"
+            )
+
     def check_experts(self, module: str, width: int) -> None:
         if module in self._fuses_gate_and_up and width % GROUP:
             raise CheckpointError(

@@ -32,6 +32,6 @@ def quantize(x: Tensor, block: Block = WEIGHT_BLOCK, pow2: bool = False) -> FP8T
     """
     fp8.check_tensor("x", x, REAL_DTYPES)
     block = fp8.check_block(block)
-    fp8.grid_shape(x.shape, block)
+    fp8.grid_shape(x.shape, block)  # refuses fewer than two axes
     values, scales = _quantize(x.detach(), *block, pow2)
     return FP8Tensor(values, scales, block)

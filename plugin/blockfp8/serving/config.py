@@ -93,6 +93,7 @@ class BlockFp8Config(QuantizationConfig):
             return BlockFp8MoEMethod(self.scheme, layer)
         if isinstance(layer, Attention | MLAAttention) and self.scheme:
             return BaseKVCacheMethod(self)  # loads the checkpoint's KV-cache scales, if it has any
+        self.plan.require_unquantized(prefix)
         return None
 
     def _is_fp8(self, module: str, parts: list[str]) -> bool:

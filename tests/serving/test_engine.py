@@ -72,7 +72,7 @@ def test_quantizing_at_load(tmp_path, dtype, log):
     copy.deepcopy(model).to(dtype).save_pretrained(tmp_path)
     with ours(tmp_path) as llm:
         assert_same_model(llm, simulate(model))
-    [line] = set(log.messages)
+    [line] = (r.getMessage() for r in set(log.records) if r.name.startswith("blockfp8"))
     assert re.match(r"blockfp8: 8 linear layers on cpu\. They take .* and save", line)
 
 

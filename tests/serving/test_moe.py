@@ -6,6 +6,7 @@ import torch
 import blockfp8
 from tests import oracle
 from tests.experts import batch, want
+from tests.serving.models import compressed_tensors_config
 from tests.serving.ranks import (
     build_experts,
     checkpoint_weight,
@@ -52,6 +53,16 @@ def test_per_expert_tensors(over_ranks, width, ranks, activation):
     stacks, inputs = random_stacks(width), batch(9, HIDDEN, 2, EXPERTS)
     got = over_ranks(ranks, per_expert(stacks), width, inputs, activation=activation)
     oracle.assert_experts_close(got, want(stacks, *inputs, activation=activation))
+
+
+def test_compressed_tensors_names_at_eight_ranks(over_ranks):
+    from blockfp8.serving.config import BlockFp8Config
+
+    stacks, inputs = random_stacks(1536), batch(9, HIDDEN, 2, EXPERTS)
+    on_disk = [(name.removesuffix("_inv"), t) for name, t in per_expert(stacks).items()]
+    mapper = BlockFp8Config.from_config(compressed_tensors_config()).get_checkpoint_weight_mapper()
+    got = over_ranks(8, dict(mapper.apply(on_disk)), 1536, inputs)
+    oracle.assert_experts_close(got, want(stacks, *inputs))
 
 
 @pytest.mark.parametrize("transposed", [False, True])

@@ -22,7 +22,7 @@ class BlockFp8LinearMethod(LinearMethodBase):
         """With no `scheme`, the layer's weights are quantized as they load."""
         self.scheme, self.name, self.parts = scheme, name, parts
         self.pow2 = bool(scheme and scheme.pow2)
-        self.placement: Placement | None = None
+        self.placement = Placement(lead=0, outputs=())  # until the weights are packed
 
     def create_weights(
         self,
@@ -63,7 +63,7 @@ class BlockFp8LinearMethod(LinearMethodBase):
         )
         weight, placement = join_shards(shards, first_column)
         # Compiled and captured graphs hold the placement. Dummy weights are never placed mid-block.
-        if self.placement not in (None, placement):
+        if self.placement.outputs and self.placement != placement:
             raise ValueError(
                 f"{self.name} is sharded inside a block, so it cannot start on dummy weights"
             )
@@ -73,7 +73,6 @@ class BlockFp8LinearMethod(LinearMethodBase):
         summary.record(layer, "linear", self.choice, values.numel(), [packed])
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        assert self.placement, "the weights have not been packed"
         packed = Packed(layer.weight, layer.weight_scale_inv)
         return self.placement.multiply(self.backend, x, packed, bias, self.pow2)
 

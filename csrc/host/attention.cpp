@@ -3,9 +3,7 @@
 
 #include <atomic>
 #include <cmath>
-#include <cstdlib>
 #include <optional>
-#include <string_view>
 #include <vector>
 
 #include "host/attention_kernel.h"
@@ -14,25 +12,12 @@
 namespace blockfp8::host {
 namespace {
 
-template <typename T>
-constexpr Element kElement = std::is_same_v<T, c10::BFloat16> ? Element::kBFloat16
-                             : std::is_same_v<T, c10::Half>   ? Element::kFloat16
-                                                              : Element::kFloat32;
-
-// Like torch's own kernels, this obeys ATEN_CPU_CAPABILITY=default.
-auto choose_kernel() {
+void attend(const Task& task) {
 #ifdef __x86_64__
-  __builtin_cpu_init();
-  const char* capability = std::getenv("ATEN_CPU_CAPABILITY");
-  const bool allowed = capability == nullptr || std::string_view(capability) != "default";
-  if (allowed && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    return attend_avx2;
-  }
+  if (uses_avx2()) return attend_avx2(task);
 #endif
-  return attend_portable;
+  attend_portable(task);
 }
-
-const auto attend = choose_kernel();
 
 // vLLM allocates [pages, kv_heads, page_tokens, 2 * head_size]; within a page the order is ours.
 struct CacheShape {

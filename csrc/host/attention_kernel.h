@@ -1,7 +1,7 @@
 // Attention of a few query rows over one KV head of one request. Nothing here knows about torch.
 #pragma once
 
-#include <cstdint>
+#include "host/element.h"
 
 namespace blockfp8::host {
 
@@ -10,14 +10,6 @@ namespace blockfp8::host {
 // multiply a scalar by kTile consecutive elements, and neither sums across lanes.
 constexpr int kTile = 16;
 constexpr int kMaxRows = 32;
-
-enum class Element { kBFloat16, kFloat16, kFloat32 };
-
-// Where the cache keeps element `i` of a row. The halves of each 16 bfloat16s are interleaved, so
-// that one shift widens the first half to float32 and one mask the second.
-constexpr int64_t stored_index(Element element, int64_t i) {
-  return element == Element::kBFloat16 ? i / 16 * 16 + i % 8 * 2 + i / 8 % 2 : i;
-}
 
 // One query head of one token.
 struct Row {

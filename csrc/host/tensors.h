@@ -5,7 +5,11 @@
 #include <torch/csrc/stable/tensor.h>
 
 #include <algorithm>
+#include <cstdlib>
 #include <initializer_list>
+#include <string_view>
+
+#include "host/element.h"
 
 namespace blockfp8::host {
 
@@ -16,6 +20,23 @@ constexpr int64_t kAnySize = -1;
 
 // Elements that are worth a thread of their own, in ops that do little with each.
 constexpr int64_t kElementsPerThread = 16384;
+
+template <typename T>
+constexpr Element kElement = std::is_same_v<T, c10::BFloat16> ? Element::kBFloat16
+                             : std::is_same_v<T, c10::Half>   ? Element::kFloat16
+                                                              : Element::kFloat32;
+
+#ifdef __x86_64__
+// Like torch's own kernels, ours obey ATEN_CPU_CAPABILITY=default.
+inline bool uses_avx2() {
+  static const bool uses = [] {
+    const char* capability = std::getenv("ATEN_CPU_CAPABILITY");
+    const bool allowed = capability == nullptr || std::string_view(capability) != "default";
+    return allowed && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  }();
+  return uses;
+}
+#endif
 
 // Raises unless `tensor` is on the CPU with this dtype and shape, and is dense in its last axis.
 inline void check_tensor(const char* name, const Tensor& tensor, ScalarType dtype,

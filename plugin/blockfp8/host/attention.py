@@ -42,6 +42,10 @@ class HostAttentionBackend(AttentionBackend):
         return [MultipleOf(TILE)]
 
     @classmethod
+    def get_preferred_block_size(cls, default_block_size: int) -> int:
+        return TILE  # the prefix cache shares only whole blocks, and vLLM's default here is 128
+
+    @classmethod
     def supported_kv_cache_layouts(cls) -> tuple[KVCacheLayout, ...]:
         return (KVCacheLayout.LBHNC,)
 

@@ -18,6 +18,8 @@ from vllm.model_executor.layers.fused_moe import (
 )
 from vllm.model_executor.layers.fused_moe.oracle.unquantized import UnquantizedMoeBackend
 
+from blockfp8.host.linear import linear
+
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu": functional.gelu,
@@ -86,8 +88,8 @@ def experts(
         tokens, choices = torch.where(topk_ids == expert)
         weights = topk_weights[tokens, choices, None].float()
         rows = (x[tokens] * weights).to(x.dtype) if weights_on_input else x[tokens]
-        gate, up = functional.linear(rows, gate_up[expert]).chunk(2, dim=1)
-        y = functional.linear(ACTIVATIONS[activation](gate) * up, down[expert]).float()
+        gate, up = linear(rows, gate_up[expert]).chunk(2, dim=1)
+        y = linear(ACTIVATIONS[activation](gate) * up, down[expert]).float()
         total.index_add_(0, tokens, y if weights_on_input else y * weights)
     return total.to(x.dtype)
 

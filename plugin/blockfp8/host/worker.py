@@ -20,6 +20,7 @@ from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
 
 import blockfp8.host.experts  # noqa: F401 (registers itself with vLLM)
 from blockfp8._native import load_library
+from blockfp8.host import linear
 
 # vLLM prints only the loggers under its own name.
 logger = init_logger(f"vllm.{__name__}")
@@ -37,6 +38,7 @@ class HostWorker(CPUWorker):
         )
         if problem := load_library("host"):
             raise RuntimeError(f"blockfp8's host platform cannot start: {problem}")
+        linear.register_fake()
         self.device = torch.device("cpu")
         if "OMP_NUM_THREADS" not in os.environ:
             cores = min(torch.get_num_threads(), available_cpu_count())
@@ -52,6 +54,7 @@ class HostWorker(CPUWorker):
         threads = torch.get_num_threads()
         super().load_model(load_dummy_weights=load_dummy_weights)
         torch.set_num_threads(threads)
+        linear.adopt_layers(self.get_model())
         logger.info("The host platform serves on %d threads.", threads)
 
     def determine_available_memory(self) -> int:

@@ -25,38 +25,33 @@ def decode(codes):
     return np.where(codes & 128, -1, 1) * MAGNITUDES[codes & 127]
 
 
-def _blocks(shape, block):
-    height, width = (
-        max(extent, 1) if size == -1 else size for extent, size in zip(shape, block, strict=True)
-    )
-    grid = (-(-shape[0] // height), -(-shape[1] // width))
-    cells = [
-        ((i, j), np.s_[i * height : (i + 1) * height, j * width : (j + 1) * width])
-        for i, j in np.ndindex(grid)
+def _block_numbers(shape, block):
+    """For each axis, the block that each index lies in."""
+    return [
+        np.arange(extent) // (max(extent, 1) if size == -1 else size)
+        for extent, size in zip(shape, block, strict=True)
     ]
-    return grid, cells
 
 
 def quantize(x, block, pow2=False):
     """The codes and scales of a matrix, as torch tensors."""
     x = x.cpu().float().numpy()
-    grid, cells = _blocks(x.shape, block)
-    codes, scales = np.empty(x.shape, np.uint8), np.empty(grid, np.float32)
-    for index, cell in cells:
-        scale = max(np.abs(x[cell]).max(), np.float32(1e-10)) / np.float32(448)
-        if pow2:
-            fraction, exponent = np.frexp(scale)
-            scale = scale if fraction == 0.5 else np.ldexp(np.float32(1), exponent)
-        codes[cell], scales[index] = encode(x[cell] / scale), scale
-    return torch.from_numpy(codes), torch.from_numpy(scales)
+    numbers, amax = _block_numbers(x.shape, block), np.abs(x)
+    for axis, each in enumerate(numbers):
+        amax = np.maximum.reduceat(amax, np.unique(each, return_index=True)[1], axis)
+    scales = np.maximum(amax, np.float32(1e-10)) / np.float32(448)
+    if pow2:
+        fraction, exponent = np.frexp(scales)
+        scales = np.where(fraction == 0.5, scales, np.ldexp(np.float32(1), exponent))
+    codes = encode(x / scales[np.ix_(*numbers)])
+    return torch.from_numpy(codes).contiguous(), torch.from_numpy(scales).contiguous()
 
 
 def dequantize(codes, scales, block):
     """In float64."""
     real = decode(codes.cpu().view(torch.uint8).numpy())
-    for index, cell in _blocks(real.shape, block)[1]:
-        real[cell] *= float(scales[index])
-    return torch.from_numpy(real)
+    numbers = _block_numbers(real.shape, block)
+    return torch.from_numpy(real * scales.cpu().double().numpy()[np.ix_(*numbers)])
 
 
 def rounded(x, block, pow2=False):

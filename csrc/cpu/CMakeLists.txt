@@ -11,5 +11,5 @@ target_include_directories(cpu_kernels SYSTEM PUBLIC ${TORCH_DIR}/include)
 # Lets the compiler vectorise selects. No result changes: only floating-point traps are given up.
 target_compile_options(cpu_kernels PUBLIC -fno-trapping-math)
 
-add_torch_library(cpu bindings.cpp layers.cpp)
+add_torch_library(cpu bindings.cpp blocks.cpp layers.cpp)
 target_link_libraries(cpu PRIVATE cpu_kernels)

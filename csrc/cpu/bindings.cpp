@@ -2,8 +2,10 @@
 #include <algorithm>
 #include <vector>
 
+#include "cpu/blocks.h"
 #include "cpu/layers.h"
 #include "experts_op.h"
+#include "rows_op.h"
 
 namespace blockfp8::cpu {
 namespace {
@@ -70,6 +72,47 @@ std::tuple<Tensor, Tensor> quantize(Tensor x, int64_t lead, bool pow2, std::stri
   return {codes, scales};
 }
 
+BlockedMatrix check_blocks(const Tensor& reals, const Tensor& codes, const Tensor& scales,
+                           int64_t height, int64_t width) {
+  check_tensor("reals", reals, 2, reals.scalar_type(), reals);
+  check_tensor("codes", codes, 2, ScalarType::Byte, reals);
+  check_tensor("scales", scales, 2, ScalarType::Float, reals);
+  const int64_t rows = reals.size(0), columns = reals.size(1);
+  STD_TORCH_CHECK(0 < height && height <= rows && 0 < width && width <= columns,
+                  "a block must lie within the matrix");
+  STD_TORCH_CHECK(codes.size(0) == rows && codes.size(1) == columns &&
+                      scales.size(0) == ceil_div(rows, height) &&
+                      scales.size(1) == ceil_div(columns, width),
+                  "reals, codes and scales do not fit each other");
+  return {reals.data_ptr(),
+          dtype_of(reals.scalar_type()),
+          static_cast<uint8_t*>(codes.data_ptr()),
+          static_cast<float*>(scales.data_ptr()),
+          rows,
+          columns,
+          height,
+          width};
+}
+
+std::tuple<Tensor, Tensor> quantize_rows(Tensor x, bool pow2, std::string variant) {
+  auto [codes, scales] = allocate_rows(x);
+  quantize_blocks(kernels_named(variant).tiles, check_blocks(x, codes, scales, 1, x.size(1)), pow2);
+  return {codes, scales};
+}
+
+void encode_blocks(Tensor reals, Tensor codes, Tensor scales, int64_t height, int64_t width,
+                   bool pow2) {
+  quantize_blocks(kernels_named("").tiles, check_blocks(reals, codes, scales, height, width), pow2);
+}
+
+void decode_blocks(Tensor reals, Tensor codes, Tensor scales, int64_t height, int64_t width) {
+  dequantize_blocks(kernels_named("").tiles, check_blocks(reals, codes, scales, height, width));
+}
+
+double blocks_error(Tensor reals, Tensor codes, Tensor scales, int64_t height, int64_t width) {
+  return rounding_error(kernels_named("").tiles, check_blocks(reals, codes, scales, height, width));
+}
+
 Tensor gemm(Tensor codes, Tensor scales, Tensor weight, Tensor weight_scales, ScalarType dtype,
             std::string variant) {
   const Projection projection =
@@ -113,7 +156,18 @@ std::vector<std::string> variants() {
 
 }  // namespace
 
-STABLE_TORCH_LIBRARY_FRAGMENT(blockfp8, library) { library.def("cpu_variants() -> str[]"); }
+STABLE_TORCH_LIBRARY_FRAGMENT(blockfp8, library) {
+  library.def("cpu_variants() -> str[]");
+  library.def(
+      "cpu_encode_blocks(Tensor reals, Tensor(a!) codes, Tensor(b!) scales, int height, int width, "
+      "bool pow2) -> ()");
+  library.def(
+      "cpu_decode_blocks(Tensor(a!) reals, Tensor codes, Tensor scales, int height, int width) -> "
+      "()");
+  library.def(
+      "cpu_blocks_error(Tensor reals, Tensor codes, Tensor scales, int height, int width) -> "
+      "float");
+}
 
 STABLE_TORCH_LIBRARY_IMPL(blockfp8, CompositeExplicitAutograd, library) {
   library.impl("cpu_variants", TORCH_BOX(&variants));
@@ -121,6 +175,10 @@ STABLE_TORCH_LIBRARY_IMPL(blockfp8, CompositeExplicitAutograd, library) {
 
 STABLE_TORCH_LIBRARY_IMPL(blockfp8, CPU, library) {
   library.impl("cpu_quantize", TORCH_BOX(&quantize));
+  library.impl("cpu_quantize_rows", TORCH_BOX(&quantize_rows));
+  library.impl("cpu_encode_blocks", TORCH_BOX(&encode_blocks));
+  library.impl("cpu_decode_blocks", TORCH_BOX(&decode_blocks));
+  library.impl("cpu_blocks_error", TORCH_BOX(&blocks_error));
   library.impl("cpu_gemm", TORCH_BOX(&gemm));
   library.impl("cpu_experts", TORCH_BOX(&experts));
   library.impl("cpu_linear", TORCH_BOX(&linear));

@@ -20,6 +20,7 @@
 
 #include "cpu/elements.h"
 #include "cpu/quantize.h"
+#include "cpu/tiles.h"
 
 #define BLOCKFP8_UNROLL _Pragma("GCC unroll 16")
 
@@ -192,7 +193,8 @@ class Gemm {
   }
 
  public:
-  static constexpr Kernels kKernels{sizeof(Operand), quantize, decode_activations, multiply};
+  static constexpr Kernels kKernels{sizeof(Operand), quantize, decode_activations, multiply,
+                                    kTileKernels};
 };
 
 }  // namespace

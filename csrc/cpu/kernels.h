@@ -35,6 +35,26 @@ struct TokenRange {
   int64_t begin, end;
 };
 
+// Part of a matrix that lies under one scale. The matrix's real numbers and codes are laid out
+// alike.
+struct Tile {
+  void* reals;
+  Dtype dtype;
+  uint8_t* codes;
+  int64_t start, rows, columns, stride;
+};
+
+struct Squares {
+  double error, norm;
+};
+
+struct TileKernels {
+  int32_t (*amax)(const Tile&);  // as magnitude_bits
+  void (*encode)(const Tile&, float scale);
+  void (*decode)(const Tile&, float scale);
+  Squares (*squares)(const Tile&, float scale);
+};
+
 struct Kernels {
   int operand_bytes;
   void (*quantize)(const QuantizeProblem&, Dtype, TokenRange);
@@ -42,6 +62,7 @@ struct Kernels {
   void (*decode_activations)(const GemmProblem&, const Quantized& input, const int64_t* sources,
                              TokenRange);
   void (*multiply)(const GemmProblem&, TokenRange, int64_t expert, int64_t panel);
+  TileKernels tiles;
 };
 
 extern const Kernels kPortable, kAvx2, kAvx512;

@@ -1,4 +1,4 @@
-add_torch_library(cuda bindings.cpp quantize.cu experts_steps.cu)
+add_torch_library(cuda bindings.cpp quantize.cu quantize_rows.cu experts_steps.cu)
 target_compile_definitions(cuda PRIVATE USE_CUDA)
 target_include_directories(cuda SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 target_link_libraries(cuda PRIVATE torch_cuda)

@@ -8,7 +8,9 @@
 
 #include "cuda/gemm_table.h"
 #include "cuda/launch.h"
+#include "cuda/quantize_rows.h"
 #include "experts_op.h"
+#include "rows_op.h"
 
 namespace blockfp8::cuda {
 namespace {
@@ -106,6 +108,22 @@ std::tuple<Tensor, Tensor> quantize(Tensor x, int64_t lead, bool pow2, std::stri
   return {codes, scales};
 }
 
+std::tuple<Tensor, Tensor> quantize_rows(Tensor x, bool pow2, std::string /*variant*/) {
+  check_input(x);
+  const DeviceGuard guard(x.get_device_index());
+  auto [codes, scales] = allocate_rows(x);
+  const Device device = device_of(x);
+  const int64_t rows = x.size(0), columns = x.size(1);
+  STD_TORCH_CHECK(rows <= std::numeric_limits<int>::max(), "x has too many rows for one launch");
+  const int64_t shares = shares_of_a_row(rows, columns, device.sm_count);
+  const Tensor maxima = empty_beside(x, {rows, shares}, ScalarType::Int);
+  launch_quantize_rows({static_cast<const uint16_t*>(x.const_data_ptr()), rows, columns, shares,
+                        pow2, maxima.mutable_data_ptr<int32_t>(), codes.mutable_data_ptr<uint8_t>(),
+                        scales.mutable_data_ptr<float>()},
+                       device.stream);
+  return {codes, scales};
+}
+
 Tensor gemm(Tensor codes, Tensor scales, Tensor weight, Tensor weight_scales, ScalarType dtype,
             std::string variant) {
   STD_TORCH_CHECK(dtype == ScalarType::BFloat16, "cutlass gives bfloat16, not ", dtype);
@@ -156,6 +174,7 @@ STABLE_TORCH_LIBRARY_IMPL(blockfp8, CompositeExplicitAutograd, library) {
 
 STABLE_TORCH_LIBRARY_IMPL(blockfp8, CUDA, library) {
   library.impl("cutlass_quantize", TORCH_BOX(&quantize));
+  library.impl("cutlass_quantize_rows", TORCH_BOX(&quantize_rows));
   library.impl("cutlass_gemm", TORCH_BOX(&gemm));
   library.impl("cutlass_experts", TORCH_BOX(&experts));
   library.impl("cutlass_linear", TORCH_BOX(&linear));

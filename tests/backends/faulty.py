@@ -18,6 +18,11 @@ def _quantize(x, lead, pow2, variant=""):
     return codes, scales
 
 
+def _quantize_rows(x, pow2, variant=""):
+    codes, scales = Reference.ops.quantize_rows(x, pow2)
+    return codes, scales * 2 if variant == "misses the maximum" else scales
+
+
 def _gemm(codes, scales, weight, weight_scales, dtype, variant=""):
     if log := os.environ.get("FAULTY_CALL_LOG"):
         Path(log).touch()
@@ -47,7 +52,7 @@ def _experts(chunk):
 class Faulty(Backend):
     name = "faulty"
     ops = Ops(name)
-    ops.implement(_quantize, _gemm, _experts)
+    ops.implement(_quantize, _quantize_rows, _gemm, _experts)
 
     def __init__(self, *variants):
         self._variants = variants

@@ -235,3 +235,17 @@ def test_the_library_holds_no_dry_run_and_needs_no_driver_to_load():
     assert b"dry_run" not in library.read_bytes()
     needed = subprocess.check_output(["readelf", "--dynamic", library], text=True)
     assert "libtorch_cuda" in needed and "libcuda.so" not in needed
+
+
+@pytest.mark.parametrize("sm_count", [1, 132])
+@pytest.mark.parametrize(("rows", "columns"), [(1, 1), (3, 333), (1, 70001), (1, 1_200_000)])
+def test_the_tensor_wide_quantizers_threads(dry_run, rows, columns, sm_count):
+    x, pow2 = oracle.uneven(rows, columns, torch.bfloat16), rows > 1
+    x[-1, -1] = -77
+    codes, scales = torch.full((x.numel() + 16,), 0xAB, dtype=torch.uint8), torch.empty(rows, 1)
+    x_at, *results_at = (c_void_p(tensor.data_ptr()) for tensor in (x, codes, scales))
+    sizes = c_int64(rows), c_int64(columns)
+    dry_run.dry_run_quantize_rows(x_at, *sizes, c_bool(pow2), sm_count, *results_at)
+    got = codes[:-16].view(x.shape), scales
+    assert all(map(same_bits, got, oracle.quantize(x, (1, -1), pow2)))
+    assert (codes[-16:] == 0xAB).all()

@@ -121,3 +121,16 @@ def test_native_ops_refuse_bad_arguments(backend, device, spoil):
     packed = backend.pack(quantize(torch.ones(256, 256, device=device), (128, 128), False))
     with pytest.raises(RuntimeError, match=r"must|not|padded"):
         backend.ops.linear(*spoil(x, *packed), 0, False)
+
+
+@each_variant
+@pytest.mark.parametrize(("rows", "columns"), [(1, 1), (3, 333), (1, 40001), (2, 16384)])
+def test_the_tensor_wide_quantizer(backend, device, variant, rows, columns):
+    for dtype, pow2 in zip(dtypes_of(backend), [False, True, False], strict=False):
+        x = oracle.uneven(rows, columns, dtype)
+        x[-1, -1] = -77  # the maximum, in the last place that any thread looks
+        got = backend.ops.quantize_rows(x.to(device), pow2, variant)
+        assert all(map(same_bits, got, oracle.quantize(x, (1, -1), pow2)))
+    x[0, columns // 2] = torch.nan
+    scales = backend.ops.quantize_rows(x.to(device), False, variant)[1]
+    assert scales.isnan().flatten().tolist() == [True] + [False] * (rows - 1)

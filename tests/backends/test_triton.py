@@ -11,7 +11,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from blockfp8.backends.triton import expert_kernels, experts, kernels, launch
+from blockfp8.backends.triton import expert_kernels, experts, kernels, launch, rows
 from blockfp8.formats.fp8 import GATE_ACTIVATIONS
 from tests.paths import ROOT
 
@@ -28,7 +28,7 @@ POINTERS = {
     **dict.fromkeys(["codes", "weight"], "*u8"),
     **dict.fromkeys(["x", "out", "products"], "*bf16"),
     **dict.fromkeys(["scales", "weight_scales", "partials", "weights"], "*fp32"),
-    **dict.fromkeys(["ids", "sorted_routes", "first_slots"], "*i32"),
+    **dict.fromkeys(["ids", "sorted_routes", "first_slots", "maxima"], "*i32"),
 }
 each_target = pytest.mark.parametrize("name", TARGETS)
 
@@ -93,6 +93,9 @@ def test_the_quantizers_compile_with_exact_divisions(name):
     constants = {"POW2": True, "TILE_TOKENS": launch.QUANTIZE_TILE_TOKENS}
     code, _ = compile_for(name, kernels.quantize_kernel, constants)
     assert ("v_div_fixup_f32" if name == "gfx942" else "div.rn.f32") in code
+    assert "div.full" not in code and "div.approx" not in code
+    compile_for(name, rows.find_maxima_kernel, {})
+    code, _ = compile_for(name, rows.convert_rows_kernel, {"POW2": True})
     assert "div.full" not in code and "div.approx" not in code
     for activation in GATE_ACTIVATIONS:
         code, _ = compile_for(

@@ -5,7 +5,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   # The cpu backend with its AVX-512 instructions emulated, for machines that lack them.
   set(cpu ${PROJECT_SOURCE_DIR}/csrc/cpu)
   add_library(emulated_avx512 MODULE
-    ${cpu}/avx512.cpp ${cpu}/bindings.cpp ${cpu}/layers.cpp emulated/other_variants.cpp)
+    ${cpu}/avx512.cpp ${cpu}/bindings.cpp ${cpu}/blocks.cpp ${cpu}/layers.cpp
+    emulated/other_variants.cpp)
   use_torch(emulated_avx512)
   target_include_directories(emulated_avx512 PRIVATE emulated)
   target_compile_options(emulated_avx512 PRIVATE
@@ -14,7 +15,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 endif()
 
 if(BLOCKFP8_CUDA)
-  add_library(dry_run MODULE dry_run.cu)
+  add_library(dry_run MODULE dry_run.cu dry_run_rows.cu)
   target_link_libraries(dry_run PRIVATE cutlass)
   add_dependencies(test_libraries dry_run)
 endif()

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 import blockfp8
+from blockfp8.backends.cpu import Cpu
 from blockfp8.backends.selection import local_devices
 from tests import oracle
 from tests.targets import same_bits
@@ -36,6 +37,17 @@ def test_compiling_changes_no_bit(block):
     compiled = torch.compile(blockfp8.quantize, fullgraph=True, backend="aot_eager")
     assert same_bits(compiled(x, block).dequantize(), blockfp8.quantize(x, block).dequantize())
     torch.library.opcheck(torch.ops.blockfp8.quantize, (x, *block, False))
+
+
+@pytest.mark.parametrize("block", [(128, 128), (1, -1), (-1, 128), (200, 300), (7, 5)], ids=str)
+@pytest.mark.parametrize("shape", [(1, 1), (300, 500), (3, 20000)], ids=str)
+def test_the_cpus_kernels_for_whole_matrices(block, shape):
+    x = oracle.uneven(*shape, torch.bfloat16)
+    got = blockfp8.quantize(x, block)
+    assert all(map(same_bits, (got.values, got.scales), oracle.quantize(x, block)))
+    real = oracle.rounded(x, block)
+    assert same_bits(Cpu.dequantize_matrix(got, torch.bfloat16), real.float().bfloat16())
+    assert Cpu.rounding_error(x, got) == pytest.approx(oracle.error(real, x.double()), abs=1e-6)
 
 
 def test_the_input_is_left_alone():

@@ -1,4 +1,4 @@
-"""What a backend is: a way to pack a weight, and four torch ops that are opaque to compilers."""
+"""What a backend is: a way to pack a weight, and five torch ops that are opaque to compilers."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -24,6 +24,11 @@ def empty_activations(x: Tensor, lead: int) -> tuple[Tensor, Tensor]:
         x.new_empty((tokens, groups * GROUP), dtype=torch.uint8),
         x.new_empty((groups, scale_pitch(tokens)), dtype=torch.float32),
     )
+
+
+def empty_rows(x: Tensor) -> tuple[Tensor, Tensor]:
+    codes = x.new_empty(x.shape, dtype=torch.uint8)
+    return codes, x.new_empty((x.shape[0], 1), dtype=torch.float32)
 
 
 class Packed(NamedTuple):
@@ -57,6 +62,9 @@ class Ops:
               first with the gate's rows and then up's, each padded to whole blocks. Both products
               are rounded to x's dtype. An id of -1 is skipped; any other that is no expert's makes
               its token NaN.
+    quantize_rows
+              Gives each row of a contiguous `x` one scale. It is made for a few long rows: a whole
+              tensor is one.
 
     `variant` names a kernel, for `verify` and `bench`. Left empty, the op chooses by shape.
     """
@@ -66,6 +74,11 @@ class Ops:
             f"{backend}_quantize",
             '(Tensor x, int lead, bool pow2, str variant="") -> (Tensor, Tensor)',
             lambda x, lead, *_: empty_activations(x, lead),
+        )
+        self.quantize_rows = self._define(
+            f"{backend}_quantize_rows",
+            '(Tensor x, bool pow2, str variant="") -> (Tensor, Tensor)',
+            lambda x, *_: empty_rows(x),
         )
         self.gemm = self._define(
             f"{backend}_gemm",
@@ -94,6 +107,7 @@ class Ops:
     def implement(
         self,
         quantize: Callable[..., tuple[Tensor, Tensor]],
+        quantize_rows: Callable[..., tuple[Tensor, Tensor]],
         gemm: Callable[..., Tensor],
         run_experts: Callable[[ExpertsChunk], None],
     ) -> None:
@@ -124,10 +138,13 @@ class Ops:
                 )
             return out
 
-        functions = quantize, gemm, linear, experts
-        for op, function in zip(
-            (self.quantize, self.gemm, self.linear, self.experts), functions, strict=True
-        ):
+        for op, function in [
+            (self.quantize, quantize),
+            (self.quantize_rows, quantize_rows),
+            (self.gemm, gemm),
+            (self.linear, linear),
+            (self.experts, experts),
+        ]:
             _LIBRARY.impl(op, function, "CompositeExplicitAutograd")
 
     @staticmethod

@@ -1,10 +1,11 @@
 """The SIMD kernels of csrc/cpu."""
 
 import torch
+from torch import Tensor
 
 from blockfp8._native import load_library
 from blockfp8.backends.base import Backend, Ops, Packed
-from blockfp8.formats.fp8 import FP8Tensor
+from blockfp8.formats.fp8 import FP8, Block, FP8Tensor, block_extent, grid_shape
 
 # The packing is described in csrc/cpu/kernels.h.
 PANEL = 64
@@ -32,3 +33,29 @@ class Cpu(Backend):
         panels = pairs.view(*stack, rows // PANEL, STREAMS, PANEL // STREAMS, columns // 2)
         ordered = panels.transpose(-4, -3).transpose(-2, -1).flatten()
         return Packed(ordered.view(torch.uint8).view(codes.shape), scales)
+
+    # Weights arrive in the host's memory, so only this backend has kernels for any block size.
+
+    @staticmethod
+    def quantize_matrix(x: Tensor, block: Block, pow2: bool) -> tuple[Tensor, Tensor]:
+        scales = x.new_empty(grid_shape(x.shape, block), dtype=torch.float32)
+        weight = FP8Tensor(x.new_empty(x.shape, dtype=FP8), scales, block)
+        torch.ops.blockfp8.cpu_encode_blocks(x.contiguous(), *_blocks(weight), pow2)
+        return weight.values, scales
+
+    @staticmethod
+    def dequantize_matrix(weight: FP8Tensor, dtype: torch.dtype) -> Tensor:
+        reals = weight.values.new_empty(weight.values.shape, dtype=dtype)
+        torch.ops.blockfp8.cpu_decode_blocks(reals, *_blocks(weight))
+        return reals
+
+    @staticmethod
+    def rounding_error(x: Tensor, quantized: FP8Tensor) -> float:
+        """‖quantized - x‖ / ‖x‖."""
+        return torch.ops.blockfp8.cpu_blocks_error(x.contiguous(), *_blocks(quantized))
+
+
+def _blocks(weight: FP8Tensor) -> tuple[Tensor | int, ...]:
+    shape = weight.values.shape
+    extent = map(min, block_extent(shape, weight.block), shape)
+    return weight.values.view(torch.uint8).contiguous(), weight.scales.contiguous(), *extent

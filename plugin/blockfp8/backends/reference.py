@@ -17,6 +17,11 @@ def _quantize(x: Tensor, lead: int, pow2: bool, variant: str = "") -> tuple[Tens
     return quantized.values[:tokens].view(torch.uint8), scales
 
 
+def _quantize_rows(x: Tensor, pow2: bool, variant: str = "") -> tuple[Tensor, Tensor]:
+    quantized = fp8.quantize(x, fp8.CHANNEL_BLOCK, pow2)
+    return quantized.values.view(torch.uint8), quantized.scales
+
+
 def _gemm(
     codes: Tensor,
     scales: Tensor,
@@ -58,7 +63,7 @@ def _experts(chunk: ExpertsChunk) -> None:
 class Reference(Backend):
     name = "reference"
     ops = Ops(name)
-    ops.implement(_quantize, _gemm, _experts)
+    ops.implement(_quantize, _quantize_rows, _gemm, _experts)
 
     def needs_startup_check(self, device: torch.device) -> bool:
         return False

@@ -10,7 +10,7 @@ from blockfp8.backends.base import Backend
 from blockfp8.backends.cpu import Cpu
 from blockfp8.backends.cutlass import Cutlass
 from blockfp8.backends.reference import Reference
-from blockfp8.backends.startup import startup_fault
+from blockfp8.backends.startup import has_failed_before, startup_fault
 from blockfp8.backends.triton import Triton
 from blockfp8.formats.fp8 import REAL_DTYPES, Block
 
@@ -41,6 +41,17 @@ def choose(device: torch.device, block: Block, dtype: torch.dtype, name: str | N
                 return Choice(backend, passed_over)
             passed_over[backend.name] = reason
     raise AssertionError("the reference backend objects to nothing")
+
+
+def foresee(device: torch.device, block: Block, dtype: torch.dtype) -> Backend:
+    """What `choose` will give, without waiting for a start-up check that has not yet run."""
+    return next(
+        backend
+        for backend in BACKENDS.values()
+        if backend.is_for(device)
+        and not (backend.declines(block, dtype) or backend.unsupported(device) or backend.load())
+        and not (backend.needs_startup_check(device) and has_failed_before(backend, device))
+    )
 
 
 def choose_for_dtypes(

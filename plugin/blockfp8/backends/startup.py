@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 def startup_fault(backend: Backend, device: torch.device) -> str | None:
     """What is wrong with the backend's kernels on `device`, or None."""
     try:
-        fault = json.loads(_verdict_file(backend, device).read_text())["fault"]
+        fault = _cached_fault(backend, device)
     except (OSError, ValueError):
         logger.info("Checking the %s kernels on %s, once for this build", backend.name, device)
         try:
@@ -31,6 +31,16 @@ def startup_fault(backend: Backend, device: torch.device) -> str | None:
             logger.warning("Using %s unchecked, as the check did not run: %s", backend.name, cause)
             return None
     return fault and f"it failed its start-up check ({fault}); `blockfp8 verify` checks it again"
+
+
+def has_failed_before(backend: Backend, device: torch.device) -> bool:
+    with suppress(OSError, ValueError):
+        return _cached_fault(backend, device) is not None
+    return False
+
+
+def _cached_fault(backend: Backend, device: torch.device) -> str | None:
+    return json.loads(_verdict_file(backend, device).read_text())["fault"]
 
 
 def remember(backend: Backend, device: torch.device, failed: Verdict | None) -> str | None:

@@ -10,6 +10,7 @@ from blockfp8.cli.report import write_report
 from blockfp8.measure.bench import Measurement, backends_to_time
 from blockfp8.measure.bench_experts import LAYERS, bench_experts
 from blockfp8.measure.bench_linear import SHAPES, bench_linear
+from blockfp8.measure.bench_quantizers import QUANTIZERS, bench_quantizer
 from blockfp8.measure.peers import measure_ceiling
 
 # Timings of one kernel differ by about this much from sample to sample.
@@ -36,6 +37,7 @@ def run(json_file: Path | None) -> int:
     for layer in (
         *(bench_linear(shape, device, ceiling) for shape in SHAPES[device.type]),
         *(bench_experts(experts, device, ceiling) for experts in LAYERS[device.type]),
+        *(bench_quantizer(name, device, ceiling) for name in QUANTIZERS),
     ):
         with console.status("Timing"):
             rows = list(layer)

@@ -13,6 +13,8 @@ Block = tuple[int, int]
 GROUP = 128
 WEIGHT_BLOCK: Block = (GROUP, GROUP)
 ACTIVATION_BLOCK: Block = (1, GROUP)
+CHANNEL_BLOCK: Block = (1, -1)
+TENSOR_BLOCK: Block = (-1, -1)
 FP8 = torch.float8_e4m3fn
 REAL_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 MAX_VALUE = 448.0
@@ -72,7 +74,7 @@ def grid_shape(shape: tuple[int, ...], block: Block) -> tuple[int, ...]:
     """The shape of the scales for values of `shape`."""
     if len(shape) < 2:
         raise ValueError(f"blocks need two axes or more, but the shape is {tuple(shape)}")
-    height, width = _block_extent(shape, block)
+    height, width = block_extent(shape, block)
     return (*shape[:-2], ceil_div(shape[-2], height), ceil_div(shape[-1], width))
 
 
@@ -93,7 +95,8 @@ def check_block(block: object) -> Block:
     raise ValueError(f"block must be two sizes, each positive or -1, not {block!r}")
 
 
-def _block_extent(shape: tuple[int, ...], block: Block) -> Block:
+def block_extent(shape: tuple[int, ...], block: Block) -> Block:
+    """The rows and columns of a whole block."""
     rows, columns = max(shape[-2], 1), max(shape[-1], 1)
     return rows if block[0] == -1 else block[0], columns if block[1] == -1 else block[1]
 
@@ -101,7 +104,7 @@ def _block_extent(shape: tuple[int, ...], block: Block) -> Block:
 def _to_blocks(x: Tensor, block: Block) -> Tensor:
     """[..., rows, columns] -> [..., grid rows, height, grid columns, width], padded with zeros."""
     *batch, grid_rows, grid_columns = grid_shape(x.shape, block)
-    height, width = _block_extent(x.shape, block)
+    height, width = block_extent(x.shape, block)
     padding = (0, -x.shape[-1] % width, 0, -x.shape[-2] % height)
     whole = pad(x, padding) if any(padding) else x
     return whole.reshape(*batch, grid_rows, height, grid_columns, width)

@@ -5,7 +5,7 @@ from collections.abc import Collection
 import torch
 from torch import Tensor
 
-from blockfp8.formats.fp8 import FP8Tensor, check_tensor
+from blockfp8.formats.fp8 import FP8, FP8Tensor, check_tensor
 
 
 def check_input(
@@ -34,11 +34,18 @@ def check_weight(name: str, weight: FP8Tensor, axes: int) -> None:
 
 def check_values(name: str, values: Tensor) -> None:
     """Kernels that decode with bit moves would read e4m3's NaN as 480."""
-    if values.is_meta or not values.numel():
-        return
-    # The NaN codes, 0x7F and 0xFF, are the largest of each byte type. This takes no copy.
-    if values.view(torch.int8).max() == 0x7F or values.view(torch.uint8).max() == 0xFF:
+    if not values.is_meta and holds_nan(values):
         raise ValueError(f"{name} holds NaN or infinity")
+
+
+def holds_nan(tensor: Tensor) -> bool:
+    """Takes no copy."""
+    if not tensor.numel():
+        return False
+    if tensor.dtype != FP8:
+        return bool(tensor.amax().isnan())
+    # The NaN codes, 0x7F and 0xFF, are the largest of each byte type.
+    return bool(tensor.view(torch.int8).max() == 0x7F or tensor.view(torch.uint8).max() == 0xFF)
 
 
 def check_scales(name: str, scales: Tensor) -> None:

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from blockfp8.backends.base import Backend, Packed
-from blockfp8.formats.fp8 import FP8, GROUP, WEIGHT_BLOCK, FP8Tensor, grid_shape
-from blockfp8.formats.grid import cover
+from blockfp8.formats.fp8 import FP8, GROUP, WEIGHT_BLOCK, Block, FP8Tensor
+from blockfp8.formats.grid import cover, kernel_block, repeat_scales, stack_rows
 
 
 @dataclass(frozen=True)
@@ -32,24 +32,27 @@ class Placement:
 
 
 class Shard(NamedTuple):
-    """Some rows of a weight in 128x128 blocks, which may start and end inside a block."""
+    """Some rows of a weight, which may start and end inside a block."""
 
     values: Tensor
     scales: Tensor  # the grid of the whole weight
     first_row: int
 
 
-def join_shards(shards: Sequence[Shard], first_column: int) -> tuple[FP8Tensor, Placement]:
+def join_shards(
+    shards: Sequence[Shard], first_column: int, block: Block = WEIGHT_BLOCK
+) -> tuple[FP8Tensor, Placement]:
     """Stacks shards, each padded with zeros to its own blocks, so that no value is requantized."""
-    columns = shards[0].values.shape[1]
+    columns, (height, width) = shards[0].values.shape[1], block
     across = cover(first_column, columns)
-    scales, starts, top = [], [], 0
-    for shard in shards:
-        down = cover(shard.first_row, len(shard.values))
-        scales.append(shard.scales[down.blocks, across.blocks])
-        starts.append(top + down.lead)
-        top += down.lead + len(shard.values) + down.trail
-
+    scales = [
+        shard.scales[
+            cover(shard.first_row, len(shard.values), height).blocks,
+            across.blocks if width == GROUP else slice(None),
+        ]
+        for shard in shards
+    ]
+    starts = stack_rows(((shard.first_row, len(shard.values)) for shard in shards), height)
     rows = starts[-1] + len(shards[-1].values)
     codes = shards[0].values.new_zeros((rows, across.lead + columns), dtype=torch.uint8)
     outputs: list[tuple[int, int]] = []
@@ -58,7 +61,7 @@ def join_shards(shards: Sequence[Shard], first_column: int) -> tuple[FP8Tensor, 
         codes[start:end, across.lead :] = shard.values.view(torch.uint8)
         adjoins = outputs and outputs[-1][1] == start
         outputs.append((outputs.pop()[0] if adjoins else start, end))
-    weight = FP8Tensor(codes.view(FP8), torch.cat(scales).to(codes.device))
+    weight = FP8Tensor(codes.view(FP8), torch.cat(scales).to(codes.device), block)
     return weight, Placement(across.lead, tuple(outputs))
 
 
@@ -70,7 +73,6 @@ def regrid(weight: FP8Tensor) -> FP8Tensor:
             f"a weight in blocks of {weight.block} cannot be multiplied: blocks must be "
             f"1, {GROUP} or -1 rows high and {GROUP} or -1 columns wide"
         )
-    if height == 1:
-        return weight
-    scales = weight.scales.expand(grid_shape(weight.values.shape, WEIGHT_BLOCK))
-    return FP8Tensor(weight.values, scales, WEIGHT_BLOCK)
+    block = kernel_block([weight.block])
+    scales = repeat_scales(weight.scales, weight.values.shape, weight.block, block)
+    return FP8Tensor(weight.values, scales, block)

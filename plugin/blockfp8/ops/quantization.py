@@ -1,22 +1,41 @@
 import torch
 from torch import Tensor
 
+from blockfp8.backends.cpu import Cpu
 from blockfp8.backends.selection import choose
 from blockfp8.formats import fp8
-from blockfp8.formats.fp8 import ACTIVATION_BLOCK, FP8, REAL_DTYPES, WEIGHT_BLOCK, Block, FP8Tensor
+from blockfp8.formats.fp8 import (
+    ACTIVATION_BLOCK,
+    FP8,
+    REAL_DTYPES,
+    TENSOR_BLOCK,
+    WEIGHT_BLOCK,
+    Block,
+    FP8Tensor,
+)
 
 
 # torch.compile would fuse the definition's steps and could round them otherwise.
 @torch.library.custom_op("blockfp8::quantize", mutates_args=())
 def _quantize(x: Tensor, height: int, width: int, pow2: bool) -> tuple[Tensor, Tensor]:
-    if (height, width) != ACTIVATION_BLOCK:
-        quantized = fp8.quantize(x, (height, width), pow2)
-        return quantized.values, quantized.scales.contiguous()
-    rows = x.flatten(0, -2)
-    backend = choose(x.device, WEIGHT_BLOCK, x.dtype, name=None).backend
-    codes, scales = backend.ops.quantize(rows, 0, pow2)
-    values = codes[:, : x.shape[-1]].contiguous().view(FP8).view(x.shape)
-    return values, scales[:, : len(rows)].T.contiguous().view(*x.shape[:-1], len(scales))
+    block = height, width
+    has_kernels = block in (ACTIVATION_BLOCK, TENSOR_BLOCK) or (x.is_cpu and x.dim() == 2)
+    if has_kernels and x.numel():
+        backend = choose(x.device, WEIGHT_BLOCK, x.dtype, name=None).backend
+        grid = fp8.grid_shape(x.shape, block)
+        if block == ACTIVATION_BLOCK:
+            rows = x.flatten(0, -2)
+            codes, scales = backend.ops.quantize(rows, 0, pow2)
+            values = codes[:, : x.shape[-1]].contiguous().view(FP8).view(x.shape)
+            return values, scales[:, : len(rows)].T.contiguous().view(grid)
+        if block == TENSOR_BLOCK:
+            rows = x.contiguous().view(-1, x.shape[-2] * x.shape[-1])
+            codes, scales = backend.ops.quantize_rows(rows, pow2)
+            return codes.view(FP8).view(x.shape), scales.view(grid)
+        if isinstance(backend, Cpu):
+            return backend.quantize_matrix(x, block, pow2)
+    quantized = fp8.quantize(x, block, pow2)
+    return quantized.values, quantized.scales.contiguous()
 
 
 @_quantize.register_fake

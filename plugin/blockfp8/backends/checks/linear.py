@@ -1,6 +1,6 @@
-"""Checks of the quantize and linear ops."""
+"""Checks of the quantizers and the linear op."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 
 import torch
@@ -37,10 +37,18 @@ def rounding_probes() -> Tensor:
     return torch.cat([rows * scale for scale in (1, 3, 0.7, 1e-3, 1e-14, 0, 97.3)])
 
 
+def _same_bits(got: Iterable[Tensor], want: Iterable[Tensor]) -> float:
+    for name, ours, theirs in zip(("codes", "scales"), got, want, strict=True):
+        if wrong := int((ours.cpu() != theirs).sum()):
+            raise Fault(f"{wrong} of {theirs.numel()} {name} differ from the definition")
+    return 0.0
+
+
 class LinearChecks(Subject):
     def short_cases(self) -> Iterator[Case]:
         bf16 = torch.bfloat16
         yield Case("quantizer, ties", partial(self._quantizer, rounding_probes().to(bf16)))
+        yield Case("tensor-wide quantizer", partial(self._rows, torch.randn(1, 70001).to(bf16)))
         yield self._product_case(3, 208, 1100)
         yield self._product_case(261, 592, 300, lead=64)
         if self.device.type == "cuda":
@@ -60,11 +68,21 @@ class LinearChecks(Subject):
                 ("transposed", wide.T, 0, False),
             ]:
                 yield Case(f"quantizer, {name}, {dtype}", partial(self._quantizer, x, lead, pow2))
+            for name, x, pow2 in [
+                ("ties", rounding_probes().to(dtype), False),
+                ("pow2 scales, odd rows", wide[:, :333].contiguous(), True),
+                ("one value", wide[:1, :1].contiguous(), False),
+            ]:
+                yield Case(f"tensor-wide quantizer, {name}, {dtype}", partial(self._rows, x, pow2))
             for shape in (1, 1, 1), (2, 129, 127), (5, 64, 4100), (33, 576, 576), (130, 200, 257):
                 yield self._product_case(*shape, dtype=dtype)
         for block in (1, -1), (1, GROUP):
             if not self.backend.declines(block, torch.bfloat16):
                 yield self._product_case(19, 200, 300, block=block)
+        if self.device.type == "cuda":  # so long that each thread block comes round again
+            long = torch.randn(1, 9_000_016, dtype=torch.bfloat16)
+            yield Case("tensor-wide quantizer, long", partial(self._rows, long))
+            yield Case("tensor-wide quantizer in a CUDA graph", self._rows_replay)
         yield Case("no tokens", self._no_tokens)
         yield Case("every code decodes exactly", self._every_code)
         yield Case("NaN and infinity stay in their rows", self._spoiled_rows)
@@ -87,11 +105,19 @@ class LinearChecks(Subject):
 
     def _quantizer(self, x: Tensor, lead: int = 0, pow2: bool = False) -> float:
         got = self.backend.ops.quantize(x.to(self.device), lead, pow2, self.variant)
-        want = Reference.ops.quantize(x, lead, pow2)
-        for name, ours, theirs in zip(("codes", "scales"), got, want, strict=True):
-            if wrong := int((ours.cpu() != theirs).sum()):
-                raise Fault(f"{wrong} of {theirs.numel()} {name} differ from the definition")
-        return 0.0
+        return _same_bits(got, Reference.ops.quantize(x, lead, pow2))
+
+    def _rows(self, x: Tensor, pow2: bool = False) -> float:
+        got = self.backend.ops.quantize_rows(x.to(self.device), pow2, self.variant)
+        return _same_bits(got, Reference.ops.quantize_rows(x, pow2))
+
+    def _rows_replay(self) -> float:
+        """Capturing fails if anything waits for the host."""
+        x = torch.randn(1, 70001, dtype=torch.bfloat16)
+        placeholder = 9 * x.to(self.device)
+        replay = captured(partial(self.backend.ops.quantize_rows, placeholder, False, self.variant))
+        placeholder.copy_(x)
+        return _same_bits(replay(), Reference.ops.quantize_rows(x, False))
 
     def _no_tokens(self) -> float:
         x, weight = self._problem(0, 64, 256)

@@ -4,13 +4,13 @@ import torch
 from triton import knobs
 
 from blockfp8.backends.base import Backend, Ops
-from blockfp8.backends.triton import experts, launch
+from blockfp8.backends.triton import experts, launch, rows
 
 
 class Triton(Backend):
     name = "triton"
     ops = Ops(name)
-    ops.implement(launch.quantize, launch.gemm, experts.run)
+    ops.implement(launch.quantize, rows.quantize_rows, launch.gemm, experts.run)
     # Under TRITON_INTERPRET=1 the kernels run on CPU tensors, which is how they are tested.
     device_types = ("cuda", "cpu") if knobs.runtime.interpret else ("cuda",)
 

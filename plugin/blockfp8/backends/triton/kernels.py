@@ -39,15 +39,26 @@ def as_operand(codes: tl.tensor, DECODE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def quantize_tile(values: tl.tensor, POW2: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The codes and scales of float32 [tokens, GROUP]."""
-    # The maximum is taken on the bits, because the float one drops NaN.
-    amax = tl.max(values.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1).to(tl.float32, bitcast=True)
+def magnitude_bits(values: tl.tensor) -> tl.tensor:
+    """Maxima are taken on these, because the float maximum drops NaN."""
+    return values.to(tl.int32, bitcast=True) & 0x7FFFFFFF
+
+
+@triton.jit
+def scale_for(amax_bits: tl.tensor, POW2: tl.constexpr) -> tl.tensor:
+    amax = amax_bits.to(tl.float32, bitcast=True)
     # Triton's `/` is approximate.
     scale = tl.div_rn(tl.where(amax < MIN_AMAX, MIN_AMAX, amax), MAX_VALUE)
     if POW2:
         rounded = (scale.to(tl.uint32, bitcast=True) + 0x007FFFFF) & INFINITY_BITS
         scale = tl.where(scale != scale, scale, rounded.to(tl.float32, bitcast=True))
+    return scale
+
+
+@triton.jit
+def quantize_tile(values: tl.tensor, POW2: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The codes and scales of float32 [tokens, GROUP]."""
+    scale = scale_for(tl.max(magnitude_bits(values), 1), POW2)
     return encode(tl.div_rn(values, scale[:, None])), scale
 
 

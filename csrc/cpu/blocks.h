@@ -1,0 +1,22 @@
+// Whole matrices in blocks of any size, divided among torch's threads. Shapes are already checked.
+#pragma once
+
+#include "cpu/kernels.h"
+
+namespace blockfp8::cpu {
+
+// A contiguous matrix, both as real numbers and as codes with scales.
+struct BlockedMatrix {
+  void* reals;
+  Dtype dtype;
+  uint8_t* codes;
+  float* scales;  // [ceil(rows / height), ceil(columns / width)]
+  int64_t rows, columns, height, width;
+};
+
+void quantize_blocks(const TileKernels& kernels, const BlockedMatrix& matrix, bool pow2);
+void dequantize_blocks(const TileKernels& kernels, const BlockedMatrix& matrix);
+// The norm of what quantizing changed, over the norm of the real numbers; 0 if they are all zero.
+double rounding_error(const TileKernels& kernels, const BlockedMatrix& matrix);
+
+}  // namespace blockfp8::cpu

@@ -1,3 +1,5 @@
+import logging
+
 import pytest
 
 
@@ -28,6 +30,14 @@ def as_rank(vllm_config, monkeypatch):
         monkeypatch.setattr(get_tp_group(), "rank_in_group", rank)
         monkeypatch.setattr(get_tp_group(), "world_size", ranks)
         vllm_config.compilation_config.static_forward_context.clear()  # names are used again
-        return BlockFp8Config(Scheme(pow2=False, skipped=()) if source == "fp8" else None)
+        return BlockFp8Config(Scheme() if source == "fp8" else None)
 
     return as_rank
+
+
+@pytest.fixture
+def log(caplog):
+    logger = logging.getLogger("blockfp8.serving")
+    logger.addHandler(caplog.handler)
+    yield caplog
+    logger.removeHandler(caplog.handler)

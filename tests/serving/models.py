@@ -2,6 +2,8 @@
 
 import json
 from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -15,6 +17,19 @@ FP8_CONFIG = {
     "fmt": "e4m3",
     "activation_scheme": "dynamic",
     "weight_block_size": [128, 128],
+}
+
+
+# Experts of 320 cut a block at two ranks. Other row-parallel layers do not, since there each rank
+# would round its own part of a group.
+EXPERTS = {"moe_intermediate_size": 320, "num_experts_per_tok": 2, "intermediate_size": 256}
+MOE_MODELS = {
+    "qwen3_moe": EXPERTS | {"num_experts": 4, "head_dim": 64},
+    "deepseek_v3": EXPERTS
+    | {"n_routed_experts": 8, "n_shared_experts": 4, "first_k_dense_replace": 1}
+    | {"n_group": 4, "topk_group": 2, "scoring_func": "sigmoid", "topk_method": "noaux_tc"}
+    | {"num_key_value_heads": 4, "q_lora_rank": 160, "kv_lora_rank": 144, "v_head_dim": 64}
+    | {"qk_nope_head_dim": 48, "qk_rope_head_dim": 16, "head_dim": 16},
 }
 
 
@@ -58,6 +73,22 @@ def random_model(kind, **changes):
     return model
 
 
+def moe_model(kind, **changes):
+    return random_model(kind, **MOE_MODELS[kind] | changes)
+
+
+def dequantized_model(folder, reals):
+    """The model of `folder`, with these unquantized tensors in the place of its own."""
+    from transformers import AutoModelForCausalLM
+
+    config = json.loads((folder / "config.json").read_text())
+    config.pop("quantization_config", None)
+    with TemporaryDirectory() as plain:
+        Path(plain, "config.json").write_text(json.dumps(config))
+        save_file({n: t.clone() for n, t in reals.items()}, Path(plain, "model.safetensors"))
+        return AutoModelForCausalLM.from_pretrained(plain, attn_implementation="eager")
+
+
 def save_fp8(model, folder, unquantized=(), edit=lambda tensors: None, **config_changes):
     """Writes the model in DeepSeek's format."""
     model.save_pretrained(folder)
@@ -74,8 +105,11 @@ def save_fp8(model, folder, unquantized=(), edit=lambda tensors: None, **config_
     (folder / "config.json").write_text(json.dumps(config))
 
 
-def simulate(model, unquantized=(), pow2=False):
-    """Rounds each linear layer's weight, and from now on its inputs."""
+def simulate(model, unquantized=(), pow2=False, block=BLOCK):
+    """Rounds each linear layer's weight, unless `block` is None, and from now on its inputs."""
+
+    def round_weight(matrix):
+        return oracle.rounded(matrix, block) if block else matrix
 
     def round_input(module, inputs):
         [x] = inputs
@@ -86,12 +120,12 @@ def simulate(model, unquantized=(), pow2=False):
 
     for name, module in block_linears(model).items():
         if name not in unquantized:
-            module.weight.data = oracle.rounded(module.weight.data, BLOCK).float()
+            module.weight.data = round_weight(module.weight.data).float()
             if not name.endswith("kv_b_proj"):  # which MLA folds into the attention
                 module.register_forward_pre_hook(round_input)
     for name, module in model.named_modules():
         if name.endswith(".experts"):
             stacks = (*module.gate_up_proj.data.chunk(2, dim=1), module.down_proj.data)
-            rounded = [[oracle.rounded(matrix, BLOCK) for matrix in stack] for stack in stacks]
+            rounded = [[round_weight(matrix) for matrix in stack] for stack in stacks]
             module.forward = partial(run_experts, rounded)
     return model

@@ -1,7 +1,6 @@
 """Small random models in a real engine, against the same quantization in transformers."""
 
 import copy
-import logging
 import re
 
 import pytest
@@ -14,14 +13,6 @@ pytestmark = pytest.mark.slow
 
 K_PROJ = "model.layers.1.self_attn.k_proj"
 DOWN_PROJ = "model.layers.0.mlp.down_proj"
-
-
-@pytest.fixture
-def log(caplog):
-    logger = logging.getLogger("blockfp8.serving")
-    logger.addHandler(caplog.handler)
-    yield caplog
-    logger.removeHandler(caplog.handler)
 
 
 @pytest.mark.parametrize(

@@ -108,7 +108,8 @@ def test_a_replicated_layer(build, source):
         ("weight_scale_inv", -torch.ones(2, 2), "m.second.weight_scale_inv holds a negative"),
         ("weight_scale_inv", torch.ones(2, 2) / 0, "m.second.weight_scale_inv holds"),
         ("weight_scale_inv", torch.ones(2, 2).int(), "m.second.weight_scale_inv is torch.int32"),
-        ("weight", torch.ones(192, 130).bfloat16(), "m.second.weight is torch.bfloat16"),
+        ("weight", torch.ones(192, 130).bfloat16(), "m.second.weight is torch.bfloat16, yet"),
+        ("weight", torch.ones(192, 130).char(), "m.second.weight is torch.int8"),
         ("weight", torch.full((192, 130), torch.nan).to(FP8), "m.second.weight holds NaN"),
     ],
 )

@@ -3,26 +3,15 @@
 import pytest
 
 from tests.engine import logprob_errors
-from tests.serving.models import compressed_tensors_config, random_model, save_fp8, simulate
+from tests.serving.models import (
+    MOE_MODELS,
+    moe_model,
+    save_fp8,
+    simulate,
+)
 from tests.serving.served import assert_same_model, ours
 
 pytestmark = pytest.mark.slow
-
-# Experts of 320 cut a block at two ranks. Other row-parallel layers do not, since there each rank
-# would round its own part of a group.
-EXPERTS = {"moe_intermediate_size": 320, "num_experts_per_tok": 2, "intermediate_size": 256}
-MODELS = {
-    "qwen3_moe": EXPERTS | {"num_experts": 4, "head_dim": 64},
-    "deepseek_v3": EXPERTS
-    | {"n_routed_experts": 8, "n_shared_experts": 4, "first_k_dense_replace": 1}
-    | {"n_group": 4, "topk_group": 2, "scoring_func": "sigmoid", "topk_method": "noaux_tc"}
-    | {"num_key_value_heads": 4, "q_lora_rank": 160, "kv_lora_rank": 144, "v_head_dim": 64}
-    | {"qk_nope_head_dim": 48, "qk_rope_head_dim": 16, "head_dim": 16},
-}
-
-
-def moe_model(kind):
-    return random_model(kind, **MODELS[kind])
 
 
 @pytest.mark.parametrize(
@@ -45,7 +34,7 @@ def test_an_fp8_checkpoint(tmp_path, monkeypatch, kind, settings):
         assert_same_model(llm, simulate(model))
 
 
-@pytest.mark.parametrize("kind", MODELS)
+@pytest.mark.parametrize("kind", MOE_MODELS)
 def test_quantizing_at_load_and_at_a_reload(tmp_path, kind):
     first, second = moe_model(kind), moe_model(kind)
     first.save_pretrained(tmp_path)
@@ -54,17 +43,6 @@ def test_quantizing_at_load_and_at_a_reload(tmp_path, kind):
         second.save_pretrained(tmp_path)
         llm.collective_rpc("reload_weights")
         assert_same_model(llm, simulate(second))
-
-
-def test_compressed_tensors(tmp_path):
-    def rename(tensors):
-        for name in [name for name in tensors if name.endswith("_inv")]:
-            tensors[name.removesuffix("_inv")] = tensors.pop(name)
-
-    model = moe_model("qwen3_moe")
-    save_fp8(model, tmp_path, edit=rename, **compressed_tensors_config())
-    with ours(tmp_path) as llm:
-        assert_same_model(llm, simulate(model))
 
 
 def test_dummy_weights_and_then_a_reload(tmp_path):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import blockfp8
-from tests.server import MODEL
+from tests.paths import MODEL
 from tests.serving.models import simulate
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")]

@@ -1,92 +1,42 @@
-"""Reads a checkpoint's `quantization_config`."""
+"""What a checkpoint's config says, whichever tool wrote it."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Literal
 
-from pydantic import AliasChoices, BaseModel, Field, ValidationError
+from blockfp8.formats.fp8 import (
+    ACTIVATION_BLOCK,
+    CHANNEL_BLOCK,
+    TENSOR_BLOCK,
+    WEIGHT_BLOCK,
+    Block,
+)
 
+BLOCK_NAMES = {
+    WEIGHT_BLOCK: "128x128 blocks",
+    ACTIVATION_BLOCK: "1x128 groups",
+    CHANNEL_BLOCK: "one scale a channel",
+    TENSOR_BLOCK: "one scale a tensor",
+}
 
-class CheckpointError(ValueError):
-    """A checkpoint that cannot be served as it is."""
+Activations = Literal["1x128", "per-token", "per-tensor", "static", "unquantized"]
 
 
 @dataclass(frozen=True)
 class Scheme:
-    """FP8 weights in 128x128 blocks, and activations in groups of 128."""
+    """e4m3 weights. Which layers have them, only the tensors can tell."""
 
-    pow2: bool  # activation scales are rounded up to powers of two
-    skipped: tuple[str, ...]  # modules that it says were left unquantized
-    scale_name: str = "weight_scale_inv"
+    pow2: bool = False  # activation scales are rounded up to powers of two
+    skipped: tuple[str, ...] = ()  # modules that it says were left unquantized
+    blocks: tuple[Block, ...] = (WEIGHT_BLOCK,)  # each FP8 weight is in one of these
+    activations: Activations = "1x128"  # what it asks for; we run 1x128
+    has_kv_cache_scales: bool = False
+    dialect: str = "fp8"
 
-
-_Block = tuple[Literal[128], Literal[128]]
-_Unused = Annotated[dict[str, object], Field(max_length=0)] | None
-
-
-class _DeepSeekConfig(BaseModel):
-    """The form that DeepSeek, Qwen and transformers write."""
-
-    quant_method: Literal["fp8"]
-    weight_block_size: _Block
-    activation_scheme: Literal["dynamic"] = "dynamic"
-    fmt: Literal["e4m3", "float8_e4m3fn"] = "e4m3"
-    scale_fmt: Literal["float", "ue8m0"] | None = None
-    skipped: list[str] | None = Field(
-        None, validation_alias=AliasChoices("modules_to_not_convert", "ignored_layers")
-    )
-
-    def scheme(self) -> Scheme:
-        return Scheme(pow2=self.scale_fmt == "ue8m0", skipped=tuple(self.skipped or ()))
-
-
-class _Fp8Arguments(BaseModel):
-    type: Literal["float"]
-    num_bits: Literal[8]
-    symmetric: Literal[True] = True
-
-
-class _BlockWeights(_Fp8Arguments):
-    strategy: Literal["block"]
-    block_structure: _Block | Literal["128x128"]
-
-
-class _GroupActivations(_Fp8Arguments):
-    dynamic: Literal[True]
-    group_size: Literal[128]
-
-
-class _Group(BaseModel):
-    weights: _BlockWeights
-    input_activations: _GroupActivations
-    output_activations: None = None
-
-
-class _CompressedTensorsConfig(BaseModel):
-    """Its FP8_BLOCK preset."""
-
-    config_groups: dict[str, _Group] = Field(min_length=1)
-    ignore: list[str] | None = None
-    kv_cache_scheme: _Unused = None
-    sparsity_config: _Unused = None
-    transform_config: _Unused = None
-
-    def scheme(self) -> Scheme:
-        return Scheme(pow2=False, skipped=tuple(self.ignore or ()), scale_name="weight_scale")
-
-
-def read_scheme(config: Mapping[str, object]) -> Scheme:
-    is_compressed_tensors = config.get("quant_method") == "compressed-tensors"
-    reader = _CompressedTensorsConfig if is_compressed_tensors else _DeepSeekConfig
-    try:
-        return reader.model_validate(config).scheme()
-    except ValidationError as error:
-        problem = error.errors()[0]
-        key = [part for part in problem["loc"] if isinstance(part, str) and part.isidentifier()][-1]
-        value = config.get(key, problem["input"])
-        found = f"no {key}" if problem["type"] == "missing" else f"{key}={value!r}"
-        raise CheckpointError(
-            f"this checkpoint's quantization_config has {found}. blockfp8 serves BF16 and FP16 "
-            "checkpoints, and FP8 ones with 128x128 weight blocks and dynamic activations in "
-            "groups of 128. Serve this one without --quantization blockfp8."
-        ) from None
+    @property
+    def activations_note(self) -> str | None:
+        if self.activations == "1x128":
+            return None
+        return (
+            f"the checkpoint asks for {self.activations} activations. Its weights are served "
+            "exactly, with activations quantized on the fly in groups of 128."
+        )

@@ -1,7 +1,7 @@
 """The `blockfp8` command. A command's module, and so torch, is imported only when it is run."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -47,3 +47,41 @@ def bench(json_file: JsonFile = None) -> None:
     from blockfp8.cli.bench_command import run
 
     raise typer.Exit(run(json_file))
+
+
+Model = Annotated[str, typer.Argument(help="A folder, or a model's id on the Hugging Face Hub.")]
+
+
+@app.command()
+def inspect(
+    model: Model,
+    tp: Annotated[int, typer.Option(min=1, max=1024, help="The tensor-parallel size.")] = 1,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+) -> None:
+    """Check a checkpoint and show how it would be served, without loading its weights."""
+    from blockfp8.cli.inspect_command import run
+
+    run(model, tp, as_json)
+
+
+@app.command()
+def convert(
+    src: Model,
+    dst: Annotated[Path, typer.Argument(help="A new folder.")],
+    format: Annotated[Literal["fp8", "compressed-tensors", "bf16"], typer.Option()],
+    block: Annotated[
+        Literal["128x128", "tensor"] | None,
+        typer.Option(help="What shares a scale.", show_default="128x128, or as in an FP8 source"),
+    ] = None,
+    pow2: Annotated[
+        bool, typer.Option("--pow2", help="Make scales powers of two (UE8M0).")
+    ] = False,
+    ignore: Annotated[
+        list[str] | None,
+        typer.Option(help="Leave a module unquantized: a name, a glob or re:PATTERN. Repeatable."),
+    ] = None,
+) -> None:
+    """Rewrite a checkpoint in another format, a few tensors at a time."""
+    from blockfp8.cli.convert_command import run
+
+    run(src, dst, format, block, pow2, ignore or [])

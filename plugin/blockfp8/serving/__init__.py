@@ -3,15 +3,18 @@
 import logging
 
 NAME = "blockfp8"
+MISTRAL_ARCHITECTURE = "BlockFp8MistralForCausalLM"
 
 
 def register() -> None:
     """The `vllm.general_plugins` entry point. It runs in each of vLLM's processes."""
     from vllm.model_executor.layers.quantization import register_quantization_config
+    from vllm.model_executor.models import ModelRegistry
 
     from blockfp8.serving.config import BlockFp8Config
 
     register_quantization_config(NAME)(BlockFp8Config)
+    ModelRegistry.register_model(MISTRAL_ARCHITECTURE, f"{__name__}.mistral:{MISTRAL_ARCHITECTURE}")
 
     # Our lines go where vLLM's do, in its format, however and whenever its logging is set up.
     logging.getLogger("blockfp8").parent = logging.getLogger("vllm")

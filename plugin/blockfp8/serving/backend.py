@@ -1,19 +1,23 @@
 """Chooses the backend for a layer that vLLM is building."""
 
+from hashlib import sha256
 from importlib.metadata import version
 
 import torch
 from vllm.config import get_current_vllm_config
 
 from blockfp8.backends.selection import Choice, choose
-from blockfp8.formats.fp8 import WEIGHT_BLOCK
 from blockfp8.serving.options import read_options
+from blockfp8.serving.source import Source
 
 
-def choose_backend(dtype: torch.dtype, pow2: bool) -> Choice:
+def choose_backend(source: Source, dtype: torch.dtype) -> Choice:
     config = get_current_vllm_config()
     device = torch.empty(0, device=config.device_config.device).device  # with this rank's index
-    choice = choose(device, WEIGHT_BLOCK, dtype, read_options(config.additional_config).backend)
+    choice = choose(device, source.block, dtype, read_options(config.additional_config).backend)
     # This dict is part of the key of vLLM's compile cache, and our own attributes are not.
-    config.additional_config["blockfp8_build"] = [version("blockfp8"), choice.backend.name, pow2]
+    build = [version("blockfp8"), choice.backend.name, source.pow2, source.scale_name, source.block]
+    build.append(sorted(source.unquantized_parts))
+    so_far = config.additional_config.get("blockfp8_build", "")
+    config.additional_config["blockfp8_build"] = sha256(f"{so_far}{build}".encode()).hexdigest()
     return choice

@@ -1,5 +1,7 @@
 """Tells vLLM which method each layer gets. Kernels are imported only once a layer needs them."""
 
+import logging
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -7,11 +9,24 @@ from vllm.model_executor.layers.quantization.base_config import (
     QuantizationConfig,
     QuantizeMethodBase,
 )
-from vllm.transformers_utils.config import get_safetensors_params_metadata
 
-from blockfp8.checkpoint.plan import Plan, is_worth_quantizing
-from blockfp8.checkpoint.scheme import Scheme, read_scheme
-from blockfp8.serving import NAME
+from blockfp8.checkpoint.dialects import read_scheme
+from blockfp8.checkpoint.errors import NoHeaders
+from blockfp8.checkpoint.files import find_files
+from blockfp8.checkpoint.model import ModelConfig, read_checkpoint
+from blockfp8.checkpoint.names import NameList
+from blockfp8.checkpoint.plan import Plan
+from blockfp8.checkpoint.roles import is_worth_quantizing
+from blockfp8.checkpoint.scheme import Scheme
+from blockfp8.checkpoint.servable import check_servable
+from blockfp8.checkpoint.shards import layouts
+from blockfp8.checkpoint.weights import Weight
+from blockfp8.formats.fp8 import WEIGHT_BLOCK
+from blockfp8.serving import MISTRAL_ARCHITECTURE, NAME
+from blockfp8.serving.options import read_options
+from blockfp8.serving.source import Source
+
+logger = logging.getLogger(__name__)
 
 
 class BlockFp8Config(QuantizationConfig):
@@ -20,7 +35,7 @@ class BlockFp8Config(QuantizationConfig):
     def __init__(self, scheme: Scheme | None = None) -> None:
         super().__init__()
         self.scheme = scheme
-        self.plan = Plan({}, scheme.skipped if scheme else ())
+        self.plan = Plan((), scheme)
 
     @classmethod
     def get_name(cls) -> str:
@@ -51,18 +66,28 @@ class BlockFp8Config(QuantizationConfig):
     def maybe_update_config(
         self, model_name: str, hf_config: Any = None, revision: str | None = None
     ) -> None:
-        if self.scheme:
-            headers = get_safetensors_params_metadata(model_name, revision=revision)
-            self.plan = Plan(headers, self.scheme.skipped)
+        config = ModelConfig(hf_config.to_dict() if hf_config else {})
+        config.check()
+        weights = self._read_weights(model_name, revision, config)
+        check_servable(weights, config)
+        self.plan = Plan(weights, self.scheme)
+        if self.scheme and (note := self.scheme.activations_note):
+            logger.info("blockfp8: %s", note)
+        if any(
+            w.block == WEIGHT_BLOCK and str(w.scale).endswith("wq.qscale_weight") for w in weights
+        ):
+            for part in hf_config, hf_config.get_text_config():
+                if part.architectures == ["MistralForCausalLM"]:
+                    part.architectures = [MISTRAL_ARCHITECTURE]
 
     def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
         self.plan.add_aliases(hf_to_vllm_mapper.map_name)
 
     def get_checkpoint_weight_mapper(self) -> Any:
-        from vllm.model_executor.models.utils import WeightsMapper
+        from blockfp8.serving.renames import scale_mapper
 
-        renames = {f".{self.scheme.scale_name}": ".weight_scale_inv"} if self.scheme else {}
-        return super().get_checkpoint_weight_mapper() | WeightsMapper(orig_to_new_suffix=renames)
+        mapper = super().get_checkpoint_weight_mapper()
+        return mapper | scale_mapper(self.plan) if self.scheme else mapper
 
     @staticmethod
     def get_cache_scale_mapper() -> Any:
@@ -80,21 +105,56 @@ class BlockFp8Config(QuantizationConfig):
         from blockfp8.serving.moe import BlockFp8MoEMethod
         from blockfp8.serving.tensors import silence_dtype_warnings
 
-        if not self.scheme:
-            silence_dtype_warnings()
+        silence_dtype_warnings()
         if isinstance(layer, LinearBase):
             parent, dot, leaf = prefix.rpartition(".")
             parts = [parent + dot + part for part in self.packed_modules_mapping.get(leaf, [leaf])]
-            if self._is_fp8(prefix, parts):
-                return BlockFp8LinearMethod(self.scheme, prefix, parts)
+            if source := self._source(prefix, parts):
+                return BlockFp8LinearMethod(source, prefix, parts)
             return UnquantizedLinearMethod()
-        if isinstance(layer, RoutedExperts) and self._is_fp8(prefix, [prefix]):
-            self.plan.check_experts(prefix, layer.moe_config.intermediate_size)
-            return BlockFp8MoEMethod(self.scheme, layer)
+        if isinstance(layer, RoutedExperts) and (source := self._source(prefix, [prefix])):
+            return BlockFp8MoEMethod(source, layer)
         if isinstance(layer, Attention | MLAAttention) and self.scheme:
             return BaseKVCacheMethod(self)  # loads the checkpoint's KV-cache scales, if it has any
         self.plan.require_unquantized(prefix)
         return None
 
-    def _is_fp8(self, module: str, parts: list[str]) -> bool:
-        return self.plan.is_fp8(module, parts) if self.scheme else is_worth_quantizing(module)
+    def _read_weights(self, model: str, revision: str | None, config: ModelConfig) -> list[Weight]:
+        try:
+            files = find_files(model, revision)
+            # Which of two layouts vLLM loads is not known yet. Their names differ.
+            found = [read_checkpoint(files, each, config, self.scheme) for each in layouts(files)]
+        except NoHeaders as cause:
+            if self.scheme:
+                logger.info("blockfp8: going by the config's list of modules, since %s", cause)
+            return []
+        return [weight for checkpoint in found for weight in checkpoint.weights.values()]
+
+    def _source(self, module: str, parts: list[str]) -> Source | None:
+        """None for a module that stays unquantized."""
+        ignored = frozenset(part for part in parts if self.plan.is_named(part, self._ignore))
+        if self.scheme:
+            block = self.plan.block(module, parts)
+            plain = frozenset(part for part in parts if not self.plan.block(part, [part]))
+            return block and Source(self.scheme, block, self.plan.scale_name, plain)
+        is_ignored = len(ignored) == len(parts) or self.plan.is_named(module, self._ignore)
+        return (
+            Source(unquantized_parts=ignored)
+            if is_worth_quantizing(module) and not is_ignored
+            else None
+        )
+
+    @cached_property
+    def _ignore(self) -> NameList:
+        """The user's. vLLM's config is at hand only once layers are being built."""
+        from vllm.config import get_current_vllm_config
+
+        names = NameList(read_options(get_current_vllm_config().additional_config).ignore)
+        if names.entries and self.scheme:
+            raise ValueError(
+                "--additional-config: blockfp8.ignore is for quantizing at load, and this "
+                "checkpoint is quantized already"
+            )
+        for entry in self.plan.unmatched(names, fused=self.packed_modules_mapping):
+            logger.warning("blockfp8: %r in `ignore` names no weight of this checkpoint", entry)
+        return names

@@ -9,20 +9,21 @@ from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.linear import LinearMethodBase
 
 from blockfp8.backends.base import Packed
-from blockfp8.checkpoint.scheme import Scheme
-from blockfp8.formats.fp8 import FP8, WEIGHT_BLOCK, grid_shape
+from blockfp8.formats.fp8 import FP8, block_extent, grid_shape
 from blockfp8.ops.packing import Placement, Shard, join_shards
 from blockfp8.serving import summary, tensors
 from blockfp8.serving.backend import choose_backend
 from blockfp8.serving.linear_loader import SLICEABLE, LinearLoader
+from blockfp8.serving.source import Source
 
 
 class BlockFp8LinearMethod(LinearMethodBase):
-    def __init__(self, scheme: Scheme | None, name: str, parts: Sequence[str]) -> None:
-        """With no `scheme`, the layer's weights are quantized as they load."""
-        self.scheme, self.name, self.parts = scheme, name, parts
-        self.pow2 = bool(scheme and scheme.pow2)
+    def __init__(self, source: Source, name: str, parts: Sequence[str]) -> None:
+        self.source, self.name, self.parts = source, name, parts
+        self.pow2, self.scale_name = source.pow2, source.scale_name
         self.placement = Placement(lead=0, outputs=())  # until the weights are packed
+        # If some parts are unquantized: whether each run of outputs is, and its size.
+        self.mixed_runs: tuple[tuple[bool, int], ...] = ()
 
     def create_weights(
         self,
@@ -35,48 +36,80 @@ class BlockFp8LinearMethod(LinearMethodBase):
         weight_loader: Callable[..., None],
         **extra_weight_attrs: Any,
     ) -> None:
-        self.choice = choose_backend(params_dtype, self.pow2)
+        source = self.source
+        self.choice = choose_backend(source, params_dtype)
         self.backend = self.choice.backend
         self.part_sizes = output_partition_sizes
         self.is_dummy = get_current_vllm_config().load_config.load_format == "dummy"
 
-        self.loader = loader = LinearLoader(layer, self.name, self.parts, weight_loader)
+        self.loader = loader = LinearLoader(layer, source, self.name, self.parts, weight_loader)
         shape = (sum(output_partition_sizes), input_size_per_partition)
         layer.weight = tensors.parameter(
             torch.empty(shape, dtype=FP8),
-            weight_loader=loader.load_fp8 if self.scheme else loader.load_and_quantize,
+            weight_loader=loader.load_as_stored if source.scheme else loader.load_and_quantize,
             **SLICEABLE | extra_weight_attrs,
         )
-        if self.scheme:
-            grid = grid_shape(shape, WEIGHT_BLOCK)
-            layer.weight_scale_inv = tensors.scale_parameter(grid, loader.load_scales)
+        if source.scheme:
+            scales = tensors.scale_parameter(grid_shape(shape, source.block), loader.load_scales)
+            layer.register_parameter(self.scale_name, scales)
         # DeepSeek-V3.2's indexer replaces this method with one of vLLM's, which reads these.
-        layer.weight_block_size, layer.quantizes_on_load = WEIGHT_BLOCK, not self.scheme
+        layer.weight_block_size = block_extent(shape, source.block)
+        layer.quantizes_on_load = not source.scheme
         summary.expect(layer, self)
 
     def process_weights_after_loading(self, layer: Any) -> None:
         values = layer.weight.data
         if values.dtype != FP8:  # already packed
             return
-        shards, first_column = (
-            (self._dummy_shards(values), 0) if self.is_dummy else self.loader.take_shards(values)
+        runs, first_column = (
+            (self._dummy_shards(values), 0) if self.is_dummy else self.loader.take_runs(values)
         )
-        weight, placement = join_shards(shards, first_column)
-        # Compiled and captured graphs hold the placement. Dummy weights are never placed mid-block.
-        if self.placement.outputs and self.placement != placement:
-            raise ValueError(
-                f"{self.name} is sharded inside a block, so it cannot start on dummy weights"
-            )
-        self.placement, self.is_dummy = placement, False  # a reload brings real weights
+        shards = [run for run in runs if isinstance(run, Shard)]
+        unquantized = [run for run in runs if isinstance(run, Tensor)]
+        mixed_runs = tuple(
+            (True, len(run)) if isinstance(run, Tensor) else (False, len(run.values))
+            for run in runs
+        )
+        if not shards:
+            shards, first_column = [self._dummy_shards(values)[0]._replace(values=values[:0])], 0
+        weight, placement = join_shards(shards, first_column, self.source.block)
+        self._settle(placement, mixed_runs if unquantized else ())
+
         packed = self.backend.pack(weight)
-        layer.weight, layer.weight_scale_inv = map(tensors.packed_parameter, packed)
-        summary.record(layer, "linear", self.choice, values.numel(), [packed])
+        for name, data in zip(("weight", self.scale_name), packed, strict=True):
+            setattr(layer, name, tensors.packed_parameter(data))
+        if unquantized:
+            layer.unquantized_weight = tensors.packed_parameter(torch.cat(unquantized))
+        weights = sum(shard.values.numel() for shard in shards)
+        summary.record(layer, "linear", self.choice, weights, [packed])
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        packed = Packed(layer.weight, layer.weight_scale_inv)
-        return self.placement.multiply(self.backend, x, packed, bias, self.pow2)
+        packed = Packed(layer.weight, getattr(layer, self.scale_name))
+        if not self.mixed_runs:
+            return self.placement.multiply(self.backend, x, packed, bias, self.pow2)
+
+        rest = {True: torch.nn.functional.linear(x, layer.unquantized_weight)}
+        if packed.codes.shape[0]:
+            rest[False] = self.placement.multiply(self.backend, x, packed, None, self.pow2)
+        pieces = []
+        for is_unquantized, size in self.mixed_runs:
+            pieces.append(rest[is_unquantized][..., :size])
+            rest[is_unquantized] = rest[is_unquantized][..., size:]
+        y = torch.cat(pieces, dim=-1)
+        return y if bias is None else y.add_(bias)
+
+    def _settle(self, placement: Placement, mixed_runs: tuple[tuple[bool, int], ...]) -> None:
+        """Compiled and captured graphs hold both, so a reload cannot change them."""
+        if self.placement.outputs and self.mixed_runs != mixed_runs:
+            raise ValueError(f"a reload cannot change which parts of {self.name} are FP8")
+        if self.placement.outputs and self.placement != placement:
+            raise ValueError(  # dummy weights are never placed inside a block
+                f"{self.name} is sharded inside a block, so it cannot start on dummy weights"
+            )
+        self.placement, self.mixed_runs = placement, mixed_runs
+        self.is_dummy = False  # a reload brings real weights
 
     def _dummy_shards(self, values: Tensor) -> list[Shard]:
-        grid = grid_shape(values.shape, WEIGHT_BLOCK)
+        grid = grid_shape(values.shape, self.source.block)
         scales = torch.full(grid, tensors.DUMMY_SCALE, dtype=torch.float32)
         return [Shard(part, scales, 0) for part in values.split(self.part_sizes)]

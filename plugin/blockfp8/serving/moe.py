@@ -9,24 +9,24 @@ from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 
 from blockfp8.backends.base import Packed
-from blockfp8.checkpoint.scheme import Scheme
-from blockfp8.formats.fp8 import FP8, GATE_ACTIVATIONS, GROUP, WEIGHT_BLOCK, FP8Tensor, grid_shape
+from blockfp8.formats.fp8 import FP8, GATE_ACTIVATIONS, GROUP, FP8Tensor, grid_shape
 from blockfp8.ops.experts import ExpertsRecipe
 from blockfp8.serving import summary, tensors
 from blockfp8.serving.backend import choose_backend
 from blockfp8.serving.moe_loader import ExpertsLoader
+from blockfp8.serving.source import Source
 
 
 class BlockFp8MoEMethod(FusedMoEMethodBase):
-    def __init__(self, scheme: Scheme | None, layer: Any) -> None:
-        """With no `scheme`, the experts are quantized as they load."""
+    def __init__(self, source: Source, layer: Any) -> None:
         super().__init__(layer.moe_config)
         if lacking := list(_unsupported_features(layer)):
             raise ValueError(
                 f"{layer.layer_name}: blockfp8's experts do not support {'; '.join(lacking)}"
             )
-        self.scheme = scheme
-        self.recipe = ExpertsRecipe(layer.activation.value, pow2=bool(scheme and scheme.pow2))
+        self.source = source
+        self.scale_names = f"w13_{source.scale_name}", f"w2_{source.scale_name}"
+        self.recipe = ExpertsRecipe(layer.activation.value, source.pow2)
 
     def create_weights(
         self,
@@ -37,19 +37,20 @@ class BlockFp8MoEMethod(FusedMoEMethodBase):
         params_dtype: torch.dtype,
         **extra_weight_attrs: Any,
     ) -> None:
-        self.choice = choose_backend(params_dtype, self.recipe.pow2)
+        self.choice = choose_backend(self.source, params_dtype)
         self.backend = self.choice.backend
         self.is_dummy = get_current_vllm_config().load_config.load_format == "dummy"
-        self.loader = loader = ExpertsLoader(layer, hidden_size)
+        self.loader = loader = ExpertsLoader(layer, self.source, hidden_size)
 
         width = loader.block_count * GROUP
-        load = loader.load_fp8 if self.scheme else loader.load_and_quantize
+        load = loader.load_fp8 if self.source.scheme else loader.load_and_quantize
         for name, matrix in ("w13", (2 * width, hidden_size)), ("w2", (hidden_size, width)):
             shape = (num_experts, *matrix)
             weight = tensors.parameter(torch.empty(shape, dtype=FP8), weight_loader=load)
-            scales = tensors.scale_parameter(grid_shape(shape, WEIGHT_BLOCK), loader.load_scales)
+            grid = grid_shape(shape, self.source.block)
+            scales = tensors.scale_parameter(grid, loader.load_scales)
             layer.register_parameter(f"{name}_weight", weight)
-            layer.register_parameter(f"{name}_{tensors.SCALE_NAME}", scales)
+            layer.register_parameter(f"{name}_{self.source.scale_name}", scales)
         summary.expect(layer, self)
 
     def get_fused_moe_quant_config(self, layer: Any) -> None:
@@ -65,11 +66,15 @@ class BlockFp8MoEMethod(FusedMoEMethodBase):
         (experts, hidden_size, width), own_width = down.shape, self.loader.own_width
         gate_up.view(torch.uint8).unflatten(1, (2, width))[:, :, own_width:] = 0
         down.view(torch.uint8)[:, :, own_width:] = 0
+        gate_up_scales, down_scales = (getattr(layer, name).data for name in self.scale_names)
+        if self.source.block[0] == 1:  # then the rows of padding have scales of their own
+            gate_up_scales.unflatten(1, (2, width))[:, :, own_width:] = 0
 
-        first = self.backend.pack(FP8Tensor(gate_up, layer.w13_weight_scale_inv.data))
-        second = self.backend.pack(FP8Tensor(down, layer.w2_weight_scale_inv.data))
-        layer.w13_weight, layer.w13_weight_scale_inv = map(tensors.packed_parameter, first)
-        layer.w2_weight, layer.w2_weight_scale_inv = map(tensors.packed_parameter, second)
+        first = self.backend.pack(FP8Tensor(gate_up, gate_up_scales, self.source.block))
+        second = self.backend.pack(FP8Tensor(down, down_scales, self.source.block))
+        names = "w13_weight", self.scale_names[0], "w2_weight", self.scale_names[1]
+        for name, data in zip(names, (*first, *second), strict=True):
+            setattr(layer, name, tensors.packed_parameter(data))
         weights = 3 * experts * hidden_size * own_width
         summary.record(layer, "MoE", self.choice, weights, [first, second])
 
@@ -87,8 +92,8 @@ class BlockFp8MoEMethod(FusedMoEMethodBase):
             topk_ids = torch.where(topk_ids < 0, topk_ids, expert_map[topk_ids])
         if layer.apply_router_weight_on_input:
             x, topk_weights = x * topk_weights.to(x.dtype), torch.ones_like(topk_weights)
-        gate_up = Packed(layer.w13_weight, layer.w13_weight_scale_inv)
-        down = Packed(layer.w2_weight, layer.w2_weight_scale_inv)
+        gate_up = Packed(layer.w13_weight, getattr(layer, self.scale_names[0]))
+        down = Packed(layer.w2_weight, getattr(layer, self.scale_names[1]))
         return self.recipe.run(self.backend, x, topk_ids, topk_weights, gate_up, down)
 
 

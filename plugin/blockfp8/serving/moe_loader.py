@@ -1,25 +1,26 @@
 """Collects a layer's experts from a checkpoint. A rank takes whole blocks of each one's width."""
 
-import re
 from collections.abc import Callable
 from itertools import product
 from typing import Any
 
 from torch import Tensor, nn
 
-from blockfp8.checkpoint.scheme import CheckpointError
+from blockfp8.checkpoint.errors import CheckpointError
+from blockfp8.checkpoint.scales import read_scales
 from blockfp8.formats.fp8 import GROUP
-from blockfp8.formats.grid import whole_blocks
+from blockfp8.formats.grid import layer_number, whole_blocks
 from blockfp8.ops.arguments import check_values
 from blockfp8.serving import tensors
-from blockfp8.serving.tensors import SCALE_NAME
+from blockfp8.serving.source import Source
 
 # vLLM's names for the three projections.
 GATE, UP, DOWN = "w1", "w3", "w2"
 
 
 class ExpertsLoader:
-    def __init__(self, layer: Any, hidden_size: int) -> None:
+    def __init__(self, layer: Any, source: Source, hidden_size: int) -> None:
+        self._source, self._scale_name = source, source.scale_name
         moe = layer.moe_config
         self._layer, self._hidden, self._width = layer, hidden_size, moe.intermediate_size
         self._projection_names = {
@@ -27,8 +28,8 @@ class ExpertsLoader:
             UP: layer.ckpt_up_proj_name,
             DOWN: layer.ckpt_down_proj_name,
         }
-        layer_number = int([0, *re.findall(r"\d+", layer.layer_name)][-1])
-        self._blocks = whole_blocks(self._width, moe.tp_rank, moe.tp_size, turn=layer_number)
+        turn = layer_number(layer.layer_name)
+        self._blocks = whole_blocks(self._width, moe.tp_rank, moe.tp_size, turn)
         self.block_count = self._blocks.stop - self._blocks.start
         # The last block of the width may be partial.
         self.own_width = len(range(self._width)[self._span(GROUP)])
@@ -42,7 +43,7 @@ class ExpertsLoader:
         arrived, self._arrived = self._arrived, set()
         layer = self._layer
         experts = [e for e in range(layer.global_num_experts) if self._local(e) >= 0]
-        for key in product(experts, self._projection_names, ("weight", SCALE_NAME)):
+        for key in product(experts, self._projection_names, ("weight", self._scale_name)):
             if key not in arrived:
                 raise tensors.never_arrived(f"{self._module(*key[:2])}.{key[2]}")
 
@@ -83,15 +84,22 @@ class ExpertsLoader:
         self, param: nn.Parameter, scales: Tensor, expert: int, projection: str
     ) -> None:
         module = self._module(expert, projection)
-        tensors.require_grid(module, scales, self._shape(projection))
-        self._copy_share(param, tensors.read_scales(module, scales), expert, projection, 1)
-        self._record(param, expert, projection, SCALE_NAME)
+        if scales.stride() == (0, 0):  # one scale, as renames.py spreads it
+            scales = scales[:1, :1]
+        scales = read_scales(f"{module}.{self._scale_name}", scales)
+        grid = self._source.scale_grid(module, scales, self._shape(projection))
+        size = self._source.block[projection == DOWN]  # along the expert's width
+        if size == -1:
+            param.data[self._local(expert)].copy_(grid)
+        else:
+            self._copy_share(param, grid, expert, projection, GROUP // size)
+        self._record(param, expert, projection, self._scale_name)
 
     def _load_and_quantize(
         self, param: nn.Parameter, weight: Tensor, expert: int, projection: str
     ) -> None:
         quantized = tensors.quantize_whole(self._module(expert, projection), weight, param.device)
-        scales = getattr(self._layer, f"{'w2' if projection == DOWN else 'w13'}_{SCALE_NAME}")
+        scales = getattr(self._layer, f"{'w2' if projection == DOWN else 'w13'}_{self._scale_name}")
         self._load_fp8(param, quantized.values, expert, projection)
         self._load_scales(scales, quantized.scales, expert, projection)
 

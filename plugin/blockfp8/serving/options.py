@@ -11,6 +11,7 @@ class Options(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     backend: Literal["cutlass", "triton", "cpu", "reference"] | None = None
+    ignore: list[str] = []
 
 
 def read_options(additional_config: dict[str, Any]) -> Options:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from blockfp8._units import in_units
 from blockfp8.backends.base import Packed
 from blockfp8.backends.selection import Choice
 
@@ -51,12 +52,8 @@ def record(layer: Any, kind: str, choice: Choice, weights: int, packed: Sequence
 def _describe(tally: _Tally) -> str:
     layers = ", ".join(f"{count} {what}" for what, count in tally.layers.items())
     reasons = "".join(f" (not {name}: {reason})" for name, reason in tally.passed_over.items())
-    padding = f", {_size(tally.padding)} of it padding," if tally.padding else ""
+    padding = f", {in_units(tally.padding)} of it padding," if tally.padding else ""
     return (
-        f"{layers}{reasons}. They take {_size(tally.packed_bytes)}{padding} and save "
-        f"{_size(tally.unquantized_bytes - tally.packed_bytes)} against unquantized weights."
+        f"{layers}{reasons}. They take {in_units(tally.packed_bytes)}{padding} and save "
+        f"{in_units(tally.unquantized_bytes - tally.packed_bytes)} against unquantized weights."
     )
-
-
-def _size(size: int) -> str:
-    return f"{size / 2**30:.2f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"

@@ -6,12 +6,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from blockfp8.checkpoint.scheme import CheckpointError
+from blockfp8.checkpoint.errors import CheckpointError
 from blockfp8.formats import fp8
-from blockfp8.formats.fp8 import FP8, REAL_DTYPES, WEIGHT_BLOCK, FP8Tensor, grid_shape
-from blockfp8.ops.arguments import check_scales
+from blockfp8.formats.fp8 import FP8, REAL_DTYPES, WEIGHT_BLOCK, FP8Tensor
+from blockfp8.ops.quantization import quantize
 
-SCALE_NAME = "weight_scale_inv"
 DUMMY_SCALE = 1e-3 / fp8.MAX_VALUE  # with vLLM's random codes, the size of its other dummy weights
 
 
@@ -30,23 +29,7 @@ def quantize_whole(module: str, weight: Tensor, device: torch.device) -> FP8Tens
             f"{module}.weight is {weight.dtype}, but the checkpoint has no quantization_config "
             "that says how to read it"
         )
-    return fp8.quantize(weight.to(device), WEIGHT_BLOCK, pow2=False)
-
-
-def read_scales(module: str, scales: Tensor) -> Tensor:
-    if scales.dtype not in (*REAL_DTYPES, torch.float8_e8m0fnu):
-        raise CheckpointError(f"{module}.{SCALE_NAME} is {scales.dtype}")
-    scales = scales.float()
-    check_scales(f"{module}.{SCALE_NAME}", scales)
-    return scales
-
-
-def require_grid(module: str, scales: Tensor, weight_shape: tuple[int, ...]) -> None:
-    if scales.shape != (grid := grid_shape(weight_shape, WEIGHT_BLOCK)):
-        raise CheckpointError(
-            f"{module}.{SCALE_NAME} has shape {list(scales.shape)}, but a weight of "
-            f"{list(weight_shape)} in 128x128 blocks needs {list(grid)}"
-        )
+    return quantize(weight.to(device), WEIGHT_BLOCK)
 
 
 def never_arrived(tensor: str) -> CheckpointError:

@@ -1,0 +1,84 @@
+"""Writes safetensors shards piece by piece. The library's writer needs all of one at once."""
+
+import json
+import math
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from blockfp8.checkpoint.convert.steps import Group, RoundingError, Step
+from blockfp8.checkpoint.files import Header
+
+SHARD_BYTES = 4 << 30
+
+
+def write_shards(
+    folder: Path, stem: str, groups: Sequence[Group], workers: int, advance: Callable[[int], None]
+) -> list[RoundingError]:
+    shards = list(_fill_shards(groups))
+    places: dict[str, Header] = {}
+    for number, outputs in enumerate(shards, start=1):
+        suffix = f"-{number:05}-of-{len(shards):05}" if shards[1:] else ""
+        places |= _start_shard(folder / f"{stem}{suffix}.safetensors", outputs)
+
+    def write(name: str, offset: int, tensor: Tensor) -> None:
+        data = tensor.contiguous().view(-1).view(torch.uint8).numpy()
+        assert offset + data.size <= places[name].size
+        with (folder / places[name].file).open("r+b") as file:
+            file.seek(places[name].start + offset)
+            file.write(data.data)
+
+    def take(step: Step) -> RoundingError | None:
+        error = step.run(write)
+        advance(step.bytes_read)
+        return error
+
+    pool = ThreadPoolExecutor(workers)
+    try:
+        errors = list(filter(None, pool.map(take, [s for group in groups for s in group.steps])))
+    finally:
+        pool.shutdown(cancel_futures=True)
+    if shards[1:]:
+        index = {
+            "metadata": {"total_size": sum(place.size for place in places.values())},
+            "weight_map": {name: places[name].file for name in sorted(places)},
+        }
+        (folder / f"{stem}.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n")
+    return errors
+
+
+def _fill_shards(groups: Sequence[Group]) -> Iterator[dict[str, Header]]:
+    shard: dict[str, Header] = {}
+    filled = 0
+    for group in groups:
+        size = sum(header.size for header in group.outputs.values())
+        if shard and filled + size > SHARD_BYTES:
+            yield shard
+            shard, filled = {}, 0
+        shard |= group.outputs
+        filled += size
+    yield shard
+
+
+def _start_shard(path: Path, outputs: dict[str, Header]) -> dict[str, Header]:
+    """Writes the header, and returns where each tensor goes."""
+
+    def element_size(name: str) -> int:
+        return outputs[name].size // max(1, math.prod(outputs[name].shape))
+
+    entries: dict[str, dict[str, Any]] = {}
+    end = 0
+    for name in sorted(outputs, key=element_size, reverse=True):  # so that all are aligned
+        dtype, shape, size, *_ = outputs[name]
+        entries[name] = {"dtype": dtype, "shape": shape, "data_offsets": (end, end := end + size)}
+    header = json.dumps(
+        {"__metadata__": {"format": "pt"}} | entries, separators=(",", ":")
+    ).encode()
+    header += b" " * (-len(header) % 8)
+    path.write_bytes(len(header).to_bytes(8, "little") + header)
+    starts = {name: 8 + len(header) + entry["data_offsets"][0] for name, entry in entries.items()}
+    return {name: outputs[name]._replace(file=path.name, start=starts[name]) for name in outputs}

@@ -1,0 +1,223 @@
+"""Reads a `quantization_config` into a Scheme, with one reader for each family of tools."""
+
+import reprlib
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, Field, ValidationError
+
+from blockfp8.checkpoint.errors import CheckpointError
+from blockfp8.checkpoint.names import NameList
+from blockfp8.checkpoint.scheme import Activations, Scheme
+from blockfp8.formats.fp8 import (
+    ACTIVATION_BLOCK,
+    CHANNEL_BLOCK,
+    TENSOR_BLOCK,
+    WEIGHT_BLOCK,
+    Block,
+)
+
+INSTEAD = (
+    "Serve it without --quantization blockfp8, or give blockfp8 the BF16 model that it was made "
+    "from."
+)
+
+_AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+_Block = tuple[Literal[1, 128], Literal[128]]
+_Unused = Annotated[dict[str, Any], Field(max_length=0)] | None
+_ScaleFormat = Literal["float", "float32", "ue8m0"] | None
+_SKIP_LISTS = "modules_to_not_convert", "ignored_layers", "ignore", "exclude_modules"
+
+
+class _Reader(BaseModel):
+    modules_to_not_convert: list[str] | None = None
+    ignored_layers: list[str] | None = None
+    ignore: list[str] | None = None
+    exclude_modules: list[str] | None = None
+
+    @property
+    def skipped(self) -> tuple[str, ...]:
+        return NameList([name for key in _SKIP_LISTS for name in getattr(self, key) or ()]).entries
+
+    def scheme(self) -> Scheme:
+        raise NotImplementedError
+
+
+class _Fp8(_Reader):
+    """DeepSeek, Qwen, MiniMax, transformers and AutoFP8."""
+
+    weight_block_size: _Block | None = None
+    activation_scheme: Annotated[Literal["dynamic", "static"], _AnyCase] = "dynamic"
+    fmt: Annotated[Literal["e4m3", "e4m3fn", "float8_e4m3fn"] | None, _AnyCase] = None
+    scale_fmt: Annotated[_ScaleFormat, _AnyCase] = None
+    expert_dtype: Literal["fp8"] | None = None
+
+    def scheme(self) -> Scheme:
+        dynamic: Activations = "1x128" if self.weight_block_size else "per-token"
+        return Scheme(
+            pow2=self.scale_fmt == "ue8m0",
+            skipped=self.skipped,
+            blocks=(self.weight_block_size or TENSOR_BLOCK,),
+            activations="static" if self.activation_scheme == "static" else dynamic,
+        )
+
+
+class _Fp8Arguments(BaseModel):
+    type: Literal["float"]
+    num_bits: Literal[8] = 8
+    symmetric: Literal[True] = True
+    group_size: Literal[128, -1] | None = None
+    actorder: Literal[False, "weight", "static"] | None = None  # the others reorder columns
+
+
+class _Weights(_Fp8Arguments):
+    strategy: Literal["block", "group", "channel", "tensor"] | None = None
+    block_structure: _Block | Literal["128x128"] | None = None
+
+    @property
+    def block(self) -> Block:
+        if self.strategy == "block":
+            if self.block_structure is None:
+                raise CheckpointError("quantization_config has blocks, but no block_structure")
+            return WEIGHT_BLOCK if isinstance(self.block_structure, str) else self.block_structure
+        if self.strategy == "channel" or self.group_size == -1:
+            return CHANNEL_BLOCK
+        return ACTIVATION_BLOCK if self.group_size else TENSOR_BLOCK
+
+
+class _Inputs(_Fp8Arguments):
+    strategy: Literal["group", "token", "tensor"] | None = None
+    dynamic: bool = False
+
+    @property
+    def activations(self) -> Activations:
+        if not self.dynamic:
+            return "static"
+        if self.group_size == 128:
+            return "1x128"
+        return "per-token" if self.strategy == "token" else "per-tensor"
+
+
+class _KvCache(_Fp8Arguments):
+    strategy: Literal["tensor"] | None = None
+
+
+class _Group(BaseModel):
+    weights: _Weights
+    input_activations: _Inputs | None = None
+    output_activations: None = None
+
+
+class _CompressedTensors(_Reader):
+    config_groups: dict[str, _Group] = Field(min_length=1)
+    kv_cache_scheme: _KvCache | None = None
+    sparsity_config: _Unused = None
+    transform_config: _Unused = None
+    scale_fmt: _ScaleFormat = None  # the format has no word for it, so `convert` adds DeepSeek's
+
+    def scheme(self) -> Scheme:
+        groups = self.config_groups.values()
+        asked: list[Activations] = [
+            group.input_activations.activations if group.input_activations else "unquantized"
+            for group in groups
+        ]
+        return Scheme(
+            pow2=self.scale_fmt == "ue8m0",
+            skipped=self.skipped,
+            blocks=tuple(sorted({group.weights.block for group in groups})),
+            activations=max(asked),  # ours, which sorts first, only if all ask for it
+            has_kv_cache_scales=self.kv_cache_scheme is not None,
+            dialect="compressed-tensors",
+        )
+
+
+_MODELOPT_ALGORITHMS: dict[str, tuple[Block, Activations]] = {
+    "fp8": (TENSOR_BLOCK, "static"),
+    "fp8_per_channel_per_token": (CHANNEL_BLOCK, "per-token"),
+    "fp8_pb_wo": (WEIGHT_BLOCK, "1x128"),  # "weight only" is about what is stored
+    "fp8_block_scales": (WEIGHT_BLOCK, "1x128"),
+}
+
+
+class _ModelOpt(_Reader):
+    quant_algo: Annotated[
+        Literal["fp8", "fp8_per_channel_per_token", "fp8_pb_wo", "fp8_block_scales"], _AnyCase
+    ]
+    group_size: Literal[128] | None = None
+    kv_cache_quant_algo: Annotated[Literal["fp8", "none"] | None, _AnyCase] = None
+    kv_cache_scheme: _KvCache | None = None
+
+    def scheme(self) -> Scheme:
+        block, activations = _MODELOPT_ALGORITHMS[self.quant_algo]
+        return Scheme(
+            skipped=self.skipped,
+            blocks=(block,),
+            activations=activations,
+            has_kv_cache_scales=self.kv_cache_quant_algo == "fp8" or bool(self.kv_cache_scheme),
+            dialect="modelopt",
+        )
+
+
+class _Mistral(_Reader):
+    """The `quantization` of a params.json."""
+
+    qformat_weight: Literal["fp8_e4m3"]
+    qscheme_weight: Literal["BLOCK", "TENSOR"] | None = None
+    qscheme_act: Literal["BLOCK", "TENSOR", "NO_SCALES"] | None = None
+    block_size_out: Literal[128] = 128
+    block_size_in: Literal[128] = 128
+
+    def scheme(self) -> Scheme:
+        dynamic: dict[str | None, Activations] = {"BLOCK": "1x128", "NO_SCALES": "per-token"}
+        return Scheme(
+            skipped=self.skipped,
+            blocks=(WEIGHT_BLOCK if self.qscheme_weight == "BLOCK" else TENSOR_BLOCK,),
+            activations=dynamic.get(self.qscheme_act, "static"),
+            dialect="mistral",
+        )
+
+
+def read_scheme(config: object) -> Scheme:
+    if not isinstance(config, Mapping):
+        raise CheckpointError(f"quantization_config is {reprlib.repr(config)}, not a JSON object")
+    reader, fields = _reader_for(config)
+    try:
+        return reader.model_validate(fields).scheme()
+    except ValidationError as error:
+        raise _refusal(_describe(fields, error.errors()[0])) from None
+
+
+def _reader_for(config: Mapping[Any, Any]) -> tuple[type[_Reader], Mapping[Any, Any]]:
+    method = config.get("quant_method")
+    name = method.lower().replace("_", "-") if isinstance(method, str) else method
+    if name == "fp8":
+        return _Fp8, config
+    if name == "compressed-tensors":
+        return _CompressedTensors, config
+    if not name or (isinstance(name, str) and name.startswith("modelopt")):
+        if isinstance(nested := config.get("quantization"), Mapping):
+            return _ModelOpt, nested
+        if "quant_algo" in config:
+            return _ModelOpt, config
+        if "qformat_weight" in config:
+            return _Mistral, config
+    raise _refusal(f"quant_method={reprlib.repr(method)}" if method else "no quant_method")
+
+
+def _describe(config: Any, problem: Any) -> str:
+    """The innermost key on the way to a problem, with the value as the config has it."""
+    if problem["type"] == "missing" and isinstance(problem["loc"][-1], str):
+        return f"no {problem['loc'][-1]}"
+    keys = []
+    for key in problem["loc"]:
+        if isinstance(config, Mapping) and key in config:
+            keys.append(key)
+            config = config[key]
+    return f"{'.'.join(keys[-2:])}={reprlib.repr(config)}"
+
+
+def _refusal(found: str) -> CheckpointError:
+    return CheckpointError(
+        f"this checkpoint's quantization_config has {found}. blockfp8 runs FP8 (e4m3) weights with "
+        f"a scale for each 128x128 block, 1x128 group, channel or tensor. {INSTEAD}"
+    )

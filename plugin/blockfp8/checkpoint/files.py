@@ -1,0 +1,193 @@
+"""A model's files, in a folder or on the Hub. Nothing in them is trusted, and nothing is run."""
+
+import json
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple
+
+import huggingface_hub.constants
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from blockfp8.checkpoint.errors import CheckpointError, NoHeaders
+
+MAX_CONFIG_BYTES = 16 << 20
+MAX_INDEX_BYTES = 128 << 20
+
+# As safetensors names them.
+DTYPES = {
+    "BF16": torch.bfloat16,
+    "F16": torch.float16,
+    "F32": torch.float32,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "U8": torch.uint8,
+}
+
+
+class Header(NamedTuple):
+    dtype: str
+    shape: tuple[int, ...]
+    size: int  # in bytes
+    file: str = ""
+    start: int = 0
+
+
+class Files(ABC):
+    names: set[str]  # relative to the model's folder
+
+    @abstractmethod
+    def path(self, name: str) -> Path:
+        """Where a file can be read."""
+
+    @abstractmethod
+    def size(self, name: str) -> int: ...
+
+    @abstractmethod
+    def headers(self, shard: str) -> dict[str, Header]: ...
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        limit = MAX_INDEX_BYTES if name.endswith(".index.json") else MAX_CONFIG_BYTES
+        if self.size(name) > limit:
+            raise CheckpointError(f"{name} is over the limit of {limit >> 20} MiB")
+        content = self.path(name).read_bytes()
+        try:
+            parsed = json.loads(content)
+        except (ValueError, RecursionError) as error:
+            raise CheckpointError(f"{name} is not valid JSON: {error}") from None
+        if not isinstance(parsed, dict):
+            raise CheckpointError(f"{name} does not hold a JSON object")
+        return parsed
+
+
+class Folder(Files):
+    def __init__(self, root: Path) -> None:
+        self.root = root.resolve()
+        self.names = set()
+        for parent, folders, files in os.walk(self.root):
+            folders[:] = [name for name in folders if not name.startswith(".")]  # as .git
+            self.names.update(str(Path(parent, name).relative_to(self.root)) for name in files)
+        # A snapshot in a Hub cache is made of links to its repository's blobs.
+        blobs = [p.with_name("blobs") for p in self.root.parents if p.name == "snapshots"]
+        cache = Path(huggingface_hub.constants.HF_HUB_CACHE)
+        self._allowed = [self.root, *(folder.resolve() for folder in (cache, *blobs))]
+        self._paths: dict[str, Path] = {}
+
+    def path(self, name: str) -> Path:
+        if name not in self._paths:
+            path = Path(os.path.realpath(self.root / name))
+            if not any(map(path.is_relative_to, self._allowed)):
+                raise CheckpointError(
+                    f"{name} is a link that leaves the model's folder. Put the file itself there, "
+                    "or a hard link to it."
+                )
+            if not path.is_file():
+                raise CheckpointError(f"{name} is missing, or is not a regular file")
+            self._paths[name] = path
+        return self._paths[name]
+
+    def size(self, name: str) -> int:
+        return self.path(name).stat().st_size
+
+    def headers(self, shard: str) -> dict[str, Header]:
+        with self.path(shard).open("rb") as file:
+            try:
+                safe_open(file.name, "np")  # checks the header against itself and the file's size
+            except SafetensorError as error:
+                is_pointer = file.read(64).startswith(b"version https://git-lfs")
+                cause = "a Git LFS pointer: run `git lfs pull`" if is_pointer else error
+                raise CheckpointError(f"{shard} is cut off or damaged ({cause})") from None
+            length = int.from_bytes(file.read(8), "little")
+            entries = json.loads(file.read(length))
+        entries.pop("__metadata__", None)
+        return {name: _header(shard, 8 + length, entry) for name, entry in entries.items()}
+
+    def read(self, header: Header) -> Tensor:
+        """Read, not mapped, so that the memory is free again once the tensor is."""
+        data = torch.empty(header.size, dtype=torch.uint8)
+        with self.path(header.file).open("rb") as file:
+            file.seek(header.start)
+            if file.readinto(data.numpy().data) != header.size:
+                raise CheckpointError(f"{header.file} was cut off while it was being read")
+        return data.view(DTYPES[header.dtype]).view(header.shape)
+
+
+class Hub(Files):
+    """Downloads only what `path` is asked for. Headers come through range requests."""
+
+    def __init__(self, repository: str, revision: str | None) -> None:
+        self.repository = repository
+        with self._reaching():
+            info = huggingface_hub.model_info(repository, revision=revision, files_metadata=True)
+        self.revision = info.sha
+        self._sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
+        self.names = set(self._sizes)
+
+    def path(self, name: str) -> Path:
+        with self._reaching():
+            return Path(
+                huggingface_hub.hf_hub_download(self.repository, name, revision=self.revision)
+            )
+
+    def size(self, name: str) -> int:
+        return self._sizes[name]
+
+    def headers(self, shard: str) -> dict[str, Header]:
+        with self._reaching():
+            tensors = huggingface_hub.parse_safetensors_file_metadata(
+                self.repository, shard, revision=self.revision
+            ).tensors
+        headers = {name: _header(shard, 0, vars(entry)) for name, entry in tensors.items()}
+        if 0 < self.size(shard) < sum(header.size for header in headers.values()):
+            raise CheckpointError(f"{shard} is cut off")
+        return headers
+
+    def download(self, names: set[str]) -> Folder:
+        with self._reaching():
+            snapshot = huggingface_hub.snapshot_download(
+                self.repository, revision=self.revision, allow_patterns=sorted(names)
+            )
+        return Folder(Path(snapshot))
+
+    @contextmanager
+    def _reaching(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # the client's errors have no common base
+            cause = str(error).strip().partition("\n")[0]
+            raise NoHeaders(
+                f"{self.repository} is not a folder, and the Hub does not give it: {cause}"
+            ) from None
+
+
+def find_files(model: str, revision: str | None = None) -> Files:
+    """A folder, a repository on the Hub, or else what the Hub's cache has of it."""
+    path = Path(model).expanduser()
+    if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on an overlong name)
+        return Folder(path)
+    if os.path.lexists(path):
+        raise NoHeaders(f"{model} is not a folder. Name the folder that holds config.json.")
+    try:
+        return Hub(model, revision)
+    except NoHeaders as unreachable:
+        try:
+            cached = huggingface_hub.hf_hub_download(
+                model, "config.json", revision=revision, local_files_only=True
+            )
+        except (OSError, ValueError):
+            raise unreachable from None
+        return Folder(Path(cached).parent)
+
+
+def leaves_folder(name: str) -> bool:
+    path = PurePosixPath(name)
+    return path.is_absolute() or ".." in path.parts
+
+
+def _header(file: str, data_start: int, entry: dict[str, Any]) -> Header:
+    start, end = entry["data_offsets"]
+    return Header(entry["dtype"], tuple(entry["shape"]), end - start, file, data_start + start)

@@ -1,0 +1,99 @@
+"""A whole checkpoint, read and checked. `inspect`, `convert` and serving all begin here."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from blockfp8.checkpoint.dialects import INSTEAD, read_scheme
+from blockfp8.checkpoint.errors import CheckpointError
+from blockfp8.checkpoint.files import Files, Folder, Header, find_files
+from blockfp8.checkpoint.scales import read_scales
+from blockfp8.checkpoint.scheme import Scheme
+from blockfp8.checkpoint.shards import MISTRAL, layouts, read_headers
+from blockfp8.checkpoint.weights import Weight, find_weights
+
+MODELOPT_CONFIG = "hf_quant_config.json"
+QUANTIZATION_KEYS = ("quantization_config", "compression_config", "quantization")
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """A config.json, or Mistral's params.json."""
+
+    fields: Mapping[str, Any]
+
+    @property
+    def text(self) -> Mapping[str, Any]:
+        nested = self.fields.get("text_config")
+        return nested if isinstance(nested, Mapping) else self.fields
+
+    @property
+    def model_type(self) -> str:
+        return str(self.fields.get("model_type", ""))
+
+    @property
+    def quantization(self) -> object:
+        found = [part.get(key) for key in QUANTIZATION_KEYS for part in (self.fields, self.text)]
+        return next((each for each in found if each is not None), None)
+
+    def count(self, *keys: str) -> int | None:
+        """The first of these sizes that the language model has."""
+        values = (self.text.get(key) for key in keys)
+        return next((value for value in values if isinstance(value, int) and value > 0), None)
+
+    def check(self) -> None:
+        """DeepSeek-V4 says only here that its experts are not what quantization_config says."""
+        for part in self.fields, self.text:
+            if (dtype := part.get("expert_dtype")) not in (None, "fp8", "bf16"):
+                raise CheckpointError(f"this checkpoint has expert_dtype={dtype!r}. {INSTEAD}")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    files: Files
+    layout: str
+    config: ModelConfig
+    scheme: Scheme | None
+    headers: dict[str, Header]
+    weights: dict[str, Weight]
+
+    @property
+    def size(self) -> int:
+        return sum(header.size for header in self.headers.values())
+
+
+def config_name(layout: str) -> str:
+    return "params.json" if layout == MISTRAL else "config.json"
+
+
+def open_checkpoint(model: str) -> Checkpoint:
+    files = find_files(model)
+    layout = layouts(files)[0]
+    if config_name(layout) not in files.names:
+        raise CheckpointError(f"{model} has no {config_name(layout)}")
+    config = ModelConfig(files.read_json(config_name(layout)))
+    quantization = config.quantization
+    if quantization is None and MODELOPT_CONFIG in files.names:
+        quantization = files.read_json(MODELOPT_CONFIG)
+    scheme = None if quantization is None else read_scheme(quantization)
+    config.check()
+    return read_checkpoint(files, layout, config, scheme)
+
+
+def read_checkpoint(
+    files: Files, layout: str, config: ModelConfig, scheme: Scheme | None
+) -> Checkpoint:
+    """Reads the headers and, in a folder, the scales."""
+    headers = read_headers(files, layout)
+    weights = find_weights(headers, scheme, config.model_type)
+    if isinstance(files, Folder):
+        for weight in weights.values():
+            if weight.scale:
+                load_scales(files, weight.scale, headers)
+    return Checkpoint(files, layout, config, scheme, headers, weights)
+
+
+def load_scales(folder: Folder, name: str, headers: Mapping[str, Header]) -> Tensor:
+    return read_scales(name, folder.read(headers[name]))

@@ -1,0 +1,37 @@
+"""What a module is for, as far as its name tells."""
+
+import re
+
+_ROUTER = re.compile(r"\.(gate|gate\.wg|router(\.\w+)?|shared_expert_gate)$")
+_EMBEDDING_OR_HEAD = re.compile(
+    r"(^|\.)(\w*embed\w*|wte|wpe|lm_head|shared_head\.head|relative_attention_bias)$|^output$"
+)
+# A word in the name of an encoder of images or sound, or of its bridge to the language model.
+_IMAGE_OR_SOUND = re.compile(
+    r"(^|[._])(visual|vision|vit|vpm|audio|whisper|apm|tower"
+    r"|projector|connector|resampler|modality|mlp1)([._]|$)"
+)
+_IN_A_LAYER = re.compile(r"(^|\.)\d+\.")
+# Matrices that are no linear layer, or that vLLM's models read without the quantization method.
+_READ_DIRECTLY = re.compile(
+    r"(norm\w*|_emb|\.(eh_proj|weights_proj|in_proj_(a|b|ba)|(mixer|mamba)\.\w+_proj))$"
+)
+
+
+def is_router(module: str) -> bool:
+    return bool(_ROUTER.search(module))
+
+
+def is_embedding_or_head(module: str) -> bool:
+    return bool(_EMBEDDING_OR_HEAD.search(module))
+
+
+def is_worth_quantizing(module: str) -> bool:
+    """Of linear layers. Routers decide by small differences; published checkpoints spare towers."""
+    return not (is_router(module) or _IMAGE_OR_SOUND.search(module))
+
+
+def is_linear_layer(module: str) -> bool:
+    """Of a checkpoint's matrices, where no model is at hand to ask."""
+    is_other = is_embedding_or_head(module) or _READ_DIRECTLY.search(module)
+    return bool(_IN_A_LAYER.search(module)) and not is_other

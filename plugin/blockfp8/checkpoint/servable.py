@@ -1,0 +1,69 @@
+"""What a sound checkpoint can hold that vLLM would still misread with our method."""
+
+from collections.abc import Iterable
+
+from blockfp8.checkpoint.dialects import INSTEAD
+from blockfp8.checkpoint.errors import CheckpointError
+from blockfp8.checkpoint.model import ModelConfig
+from blockfp8.checkpoint.roles import is_embedding_or_head
+from blockfp8.checkpoint.weights import Weight
+from blockfp8.formats.fp8 import GROUP, TENSOR_BLOCK, Block
+
+_DEQUANTIZE = "`blockfp8 convert --format bf16` makes a checkpoint of it that blockfp8 serves."
+# As they load, vLLM's models move these weights' elements away from their scales.
+_REARRANGED = {
+    "bloom": ("query_key_value",),
+    "falcon": ("query_key_value",),
+    "gpt_neox": ("query_key_value",),
+    "persimmon": ("query_key_value",),
+    "gpt2": ("c_attn", "c_proj", "c_fc"),
+}
+# They shuffle the rows of each of these heads, which is harmless while a head lies in one block.
+_SHUFFLED_HEADS = ("wq", "wk")
+
+
+def is_rearranged(weight: Weight, block: Block, config: ModelConfig) -> bool:
+    if weight.projection in _REARRANGED.get(config.model_type, ()):
+        return True
+    if weight.projection in _SHUFFLED_HEADS and ".attention." in weight.name:
+        if block[0] == 1:  # only scales of one shape, under one name, are shuffled along
+            return not (block[1] == -1 and str(weight.scale).endswith(".qscale_weight"))
+        return block[0] == GROUP and GROUP % (config.count("head_dim") or GROUP) > 0
+    return False
+
+
+def joins_inside_a_block(weight: Weight, block: Block) -> bool:
+    """vLLM gives half of the scales to the gate and half to up, wherever the blocks lie."""
+    is_joined = weight.is_expert and weight.projection == "gate_up_proj"
+    return is_joined and block[0] == GROUP and weight.matrix_shape[0] % (2 * GROUP) > 0
+
+
+def check_servable(weights: Iterable[Weight], config: ModelConfig) -> None:
+    if config.model_type.startswith("deepseek_v4"):
+        raise CheckpointError(f"vLLM runs {config.model_type} on kernels of its own. {INSTEAD}")
+    first_of_experts: dict[str, Weight] = {}
+    for weight in weights:
+        if weight.is_expert:
+            first = first_of_experts.setdefault(weight.module, weight)
+            if (first.block is None) != (weight.block is None):
+                fp8, other = (first, weight) if first.block else (weight, first)
+                raise CheckpointError(
+                    f"{other.name} is unquantized, but {fp8.name} is FP8, and a layer's experts "
+                    "run in one kernel, so all of them must be FP8 or none."
+                )
+        if weight.block is None:
+            continue
+        if is_embedding_or_head(weight.module):
+            raise CheckpointError(
+                f"{weight.name} is quantized, but blockfp8 runs only linear layers and experts in "
+                f"FP8. {_DEQUANTIZE}"
+            )
+        if joins_inside_a_block(weight, weight.block):
+            raise CheckpointError(
+                f"{weight.name} joins gate and up at row {weight.matrix_shape[0] // 2}, inside a "
+                f"128-block, so their scales cannot be told apart. {_DEQUANTIZE}"
+            )
+        if weight.block != TENSOR_BLOCK and is_rearranged(weight, weight.block, config):
+            raise CheckpointError(
+                f"vLLM rearranges {weight.name} as it loads, but not its scales. {_DEQUANTIZE}"
+            )

@@ -1,0 +1,72 @@
+"""Finds the safetensors files that make up a model, and every tensor's header."""
+
+import re
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import PurePosixPath
+
+from blockfp8.checkpoint.errors import CheckpointError, NoHeaders
+from blockfp8.checkpoint.files import Files, Header, leaves_folder
+
+# How each layout begins its files' names. Mistral's repositories often hold both.
+TRANSFORMERS, MISTRAL = "model", "consolidated"
+_NUMBERED = re.compile(r"(?P<stem>.*-)(?P<number>\d+)-of-(?P<count>\d{1,5})\.safetensors")
+
+
+def layouts(files: Files) -> list[str]:
+    is_mistral = [name.startswith(MISTRAL) for name in _top_level_shards(files)]
+    if not any(is_mistral):
+        return [TRANSFORMERS]
+    has_both = not all(is_mistral) and "config.json" in files.names
+    return [TRANSFORMERS, MISTRAL] if has_both else [MISTRAL]
+
+
+def read_headers(files: Files, layout: str) -> dict[str, Header]:
+    index_name = f"{layout}.safetensors.index.json"
+    index = _read_index(files, index_name) if index_name in files.names else {}
+    shards = sorted(set(index.values())) or _unindexed_shards(files, layout)
+    missing = [shard for shard in shards if shard not in files.names]
+    if not shards:
+        raise NoHeaders("there is no .safetensors file, and blockfp8 reads no pickled weights")
+    if missing:
+        error = NoHeaders if missing == shards else CheckpointError
+        others = f", and so are {len(missing) - 1} other shards" if missing[1:] else ""
+        raise error(f"{missing[0]} is missing{others}")
+
+    headers: dict[str, Header] = {}
+    with ThreadPoolExecutor(16) as pool:  # each waits for the network, or for a disk
+        for of_shard in pool.map(files.headers, shards):
+            for name in of_shard.keys() & headers.keys():
+                raise CheckpointError(
+                    f"{name} is in {headers[name].file} and {of_shard[name].file}"
+                )
+            headers |= of_shard
+    for name in sorted(index.keys() - headers.keys()):
+        raise CheckpointError(f"{name} is missing from {index[name]}, where {index_name} puts it")
+    return headers
+
+
+def _read_index(files: Files, name: str) -> dict[str, str]:
+    index = files.read_json(name).get("weight_map")
+    if not isinstance(index, dict) or not all(isinstance(file, str) for file in index.values()):
+        raise CheckpointError(f"{name} has no weight_map from tensors to files")
+    normal = {file: str(PurePosixPath(file)) for file in set(index.values())}
+    for file in normal:
+        if leaves_folder(file):
+            raise CheckpointError(f"{name} names {file}, which is outside the model's folder")
+        if not file.endswith(".safetensors"):
+            raise CheckpointError(f"{name} names {file}, and blockfp8 reads only safetensors")
+    return {tensor: normal[file] for tensor, file in index.items()}
+
+
+def _top_level_shards(files: Files) -> list[str]:
+    return sorted(name for name in files.names if re.fullmatch(r"[^./][^/]*\.safetensors", name))
+
+
+def _unindexed_shards(files: Files, layout: str) -> list[str]:
+    """Those that are there, and those that their names promise."""
+    shards = {s for s in _top_level_shards(files) if s.startswith(MISTRAL) == (layout == MISTRAL)}
+    numbered = list(filter(None, map(_NUMBERED.fullmatch, shards)))
+    for stem, digits, count in {(m["stem"], len(m["number"]), m["count"]) for m in numbered}:
+        names = [f"{stem}{i:0{digits}}-of-{count}.safetensors" for i in range(int(count) + 1)]
+        shards.update(names[:-1] if names[0] in shards else names[1:])  # some count from zero
+    return sorted(shards)

@@ -1,0 +1,121 @@
+"""Pairs each weight matrix of a checkpoint with its scale, from the headers alone."""
+
+import re
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from blockfp8.checkpoint.dialects import INSTEAD
+from blockfp8.checkpoint.errors import CheckpointError
+from blockfp8.checkpoint.files import DTYPES, Header
+from blockfp8.checkpoint.names import MAX_NAME_LENGTH
+from blockfp8.checkpoint.scales import SCALE_DTYPES, WEIGHT_SCALES, companion, find_block
+from blockfp8.checkpoint.scheme import Scheme
+from blockfp8.formats.fp8 import Block
+
+FP8_NAME = "F8_E4M3"
+REAL_NAMES = ("BF16", "F16", "F32")
+
+_ONE_EXPERT = re.compile(r"(?P<module>.*\.experts)\.\d+\.(?P<projection>\w+)\.weight")
+_ALL_EXPERTS = re.compile(r"(?P<module>.*\.experts)\.(?P<projection>gate_up_proj|down_proj)")
+_GRANITE_EXPERTS = re.compile(r"(?P<parent>.*moe)\.(?P<side>input|output)_linear\.weight")
+# Their stacks are [experts, inputs, outputs]. No shape can tell: the two may be equal.
+_TRANSPOSED_STACKS = ("qwen3_vl_moe", "llama4", "gpt_oss")
+# Parts of other ways to quantize, without which a weight would be misread.
+_FOREIGN = re.compile(
+    r"\.(qweight|weight_packed|weight_scale_2|weight_global_scale|weight_g_idx|pre_quant_scale)$"
+)
+
+
+class Weight(NamedTuple):
+    """A matrix, or a stack with one for each expert."""
+
+    name: str
+    header: Header
+    module: str  # a layer's experts count as one
+    projection: str  # the last word of the module's name, or which of an expert's matrices it is
+    is_expert: bool = False
+    is_transposed: bool = False
+    scale: str | None = None  # its tensor's name, if the weight is FP8
+    block: Block | None = None  # of [outputs, inputs], however it is stored
+
+    @property
+    def is_stack(self) -> bool:
+        return len(self.header.shape) == 3
+
+    @property
+    def matrix_shape(self) -> tuple[int, int]:
+        """[outputs, inputs]."""
+        return self.as_stored((self.header.shape[-2], self.header.shape[-1]))
+
+    def as_stored(self, sizes: tuple[int, int]) -> tuple[int, int]:
+        return (sizes[1], sizes[0]) if self.is_transposed else sizes
+
+
+def find_weights(
+    headers: Mapping[str, Header], scheme: Scheme | None, model_type: str
+) -> dict[str, Weight]:
+    weights = {}
+    for name, header in headers.items():
+        if len(name) > MAX_NAME_LENGTH:
+            raise CheckpointError(f"{header.file} has a name of over {MAX_NAME_LENGTH} characters")
+        if _FOREIGN.search(name):
+            raise CheckpointError(f"{name} belongs to another kind of quantization. {INSTEAD}")
+        if weight := _as_weight(name, header, model_type):
+            weights[name] = _with_scale(weight, headers, scheme)
+    for name, header in headers.items():
+        if header.dtype == FP8_NAME and name not in weights:
+            raise CheckpointError(f"{name} is FP8, but is no linear layer's or expert's weight")
+        if name.endswith((".weight_scale_inv", ".weight_scale")):
+            weight_name = name.rpartition(".")[0] + ".weight"
+            if weight_name not in headers:
+                raise CheckpointError(f"{weight_name} is missing, though its scale is there")
+    return weights
+
+
+def _as_weight(name: str, header: Header, model_type: str) -> Weight | None:
+    axes = len(header.shape)
+    if axes == 3 and (stack := _ALL_EXPERTS.fullmatch(name)):
+        is_transposed = model_type.startswith(_TRANSPOSED_STACKS)
+        return Weight(name, header, stack["module"], stack["projection"], True, is_transposed)
+    if axes == 3 and (stack := _GRANITE_EXPERTS.fullmatch(name)):
+        projection = "gate_up_proj" if stack["side"] == "input" else "down_proj"
+        return Weight(name, header, f"{stack['parent']}.experts", projection, is_expert=True)
+    if axes != 2 or not name.endswith(".weight"):
+        return None
+    if expert := _ONE_EXPERT.fullmatch(name):
+        return Weight(name, header, expert["module"], expert["projection"], is_expert=True)
+    module = name.removesuffix(".weight")
+    return Weight(name, header, module, module.rpartition(".")[2])
+
+
+def _with_scale(weight: Weight, headers: Mapping[str, Header], scheme: Scheme | None) -> Weight:
+    name, dtype = weight.name, weight.header.dtype
+    spellings = [companion(name, kind) for kind in WEIGHT_SCALES]
+    scales = [spelling for spelling in dict.fromkeys(spellings) if spelling in headers]
+    if dtype in REAL_NAMES:
+        if scales and not scales[0].endswith(".scale"):  # some routers have a `scale` of their own
+            raise unquantized_with_scale(name, dtype, scales[0])
+        return weight
+    if dtype != FP8_NAME:
+        raise CheckpointError(f"{name} is {dtype}, neither FP8 (e4m3) nor unquantized. {INSTEAD}")
+    if not scheme:
+        raise CheckpointError(
+            f"{name} is FP8, but the checkpoint has no quantization_config that says how to read it"
+        )
+    if not scales:
+        usual = spellings[{"fp8": 0, "mistral": 2}.get(scheme.dialect, 1)]
+        raise CheckpointError(f"{usual} is missing, and {name} is FP8")
+    if scales[1:]:
+        raise CheckpointError(f"{name} has two scales: {scales[0]} and {scales[1]}")
+    scale = headers[scales[0]]
+    if DTYPES.get(scale.dtype) not in SCALE_DTYPES:
+        raise CheckpointError(f"{scales[0]} is {scale.dtype}, which is no type of scale")
+    stored = [weight.as_stored(block) for block in scheme.blocks]
+    block = find_block(scales[0], scale.shape, weight.header.shape, stored)
+    return weight._replace(scale=scales[0], block=scheme.blocks[stored.index(block)])
+
+
+def unquantized_with_scale(name: str, dtype: object, scale: str) -> CheckpointError:
+    return CheckpointError(
+        f"{name} is {dtype}, yet has the scale {scale}, which may or may not be applied already"
+    )

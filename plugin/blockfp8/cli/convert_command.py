@@ -1,0 +1,57 @@
+import signal
+from functools import partial
+from pathlib import Path
+
+import torch
+from rich.progress import (
+    BarColumn,
+    DownloadColumn,
+    Progress,
+    TimeRemainingColumn,
+    TransferSpeedColumn,
+)
+
+from blockfp8._units import in_units
+from blockfp8.checkpoint.convert import Conversion
+from blockfp8.checkpoint.convert.destination import leftovers
+from blockfp8.checkpoint.convert.target import Format, Request
+from blockfp8.checkpoint.errors import CheckpointError
+from blockfp8.cli.output import errors_as_messages, plain_console, printable
+from blockfp8.formats.fp8 import TENSOR_BLOCK, WEIGHT_BLOCK
+
+BLOCKS = {"128x128": WEIGHT_BLOCK, "tensor": TENSOR_BLOCK, None: None}
+MAX_WORKERS = 4  # each holds one matrix
+
+
+def run(
+    source: str, destination: Path, format: Format, block: str | None, pow2: bool, ignore: list[str]
+) -> None:
+    for ending in signal.SIGTERM, signal.SIGHUP:  # clean up as after Ctrl-C
+        if signal.getsignal(ending) == signal.SIG_DFL:  # nohup has one ignored
+            signal.signal(ending, signal.default_int_handler)
+    workers = min(MAX_WORKERS, torch.get_num_threads())
+    torch.set_num_threads(torch.get_num_threads() // workers)
+
+    errors = plain_console(stderr=True)
+    columns = BarColumn(), DownloadColumn(binary_units=True), TransferSpeedColumn()
+    with errors_as_messages(CheckpointError, OSError):
+        request = Request(format, BLOCKS[block], pow2, tuple(ignore))
+        conversion = Conversion(source, destination, request)
+        unfinished = [
+            f"{path} is unfinished, and can be deleted" for path in leftovers(destination)
+        ]
+        for warning in *conversion.warnings, *unfinished:
+            errors.print(f"warning: {printable(warning)}")
+        with Progress(*columns, TimeRemainingColumn(), console=errors) as progress:
+            task = progress.add_task("", total=conversion.bytes_to_read)
+            worst = conversion.run(workers, partial(progress.advance, task))
+
+    console = plain_console()
+    console.print(
+        f"Wrote {in_units(conversion.size)} to {printable(destination)}, "
+        f"from {in_units(conversion.source_size)}."
+    )
+    if worst:
+        console.print(f"Worst error: {worst.relative_norm:.2%}, in {printable(worst.weight)}.")
+    else:
+        console.print("Worst error: 0, since no value changed.")

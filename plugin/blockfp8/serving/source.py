@@ -1,0 +1,29 @@
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from blockfp8.checkpoint.scales import find_block
+from blockfp8.checkpoint.scheme import Scheme
+from blockfp8.formats.fp8 import WEIGHT_BLOCK, Block
+from blockfp8.formats.grid import kernel_block, repeat_scales
+
+
+@dataclass(frozen=True)
+class Source:
+    """How one layer's weights arrive, and the block size in which its kernels get them."""
+
+    scheme: Scheme | None = None  # None if they are quantized as they load
+    block: Block = WEIGHT_BLOCK
+    scale_name: str = "weight_scale_inv"
+    unquantized_parts: frozenset[str] = frozenset()  # as far as is known before they arrive
+
+    @property
+    def pow2(self) -> bool:
+        return bool(self.scheme and self.scheme.pow2)
+
+    def scale_grid(self, module: str, scales: Tensor, weight_shape: tuple[int, ...]) -> Tensor:
+        """A checkpoint's scales, repeated to have one for each of the kernels' blocks."""
+        declared = self.scheme.blocks if self.scheme else (WEIGHT_BLOCK,)
+        blocks = [block for block in declared if kernel_block([block, self.block]) == self.block]
+        stored = find_block(f"{module}.{self.scale_name}", scales.shape, weight_shape, blocks)
+        return repeat_scales(scales, weight_shape, stored, self.block)

@@ -1,0 +1,39 @@
+import pytest
+
+from blockfp8.checkpoint.roles import is_worth_quantizing
+
+
+@pytest.mark.parametrize(
+    "module",
+    [
+        "model.layers.0.mlp.gate_up_proj",
+        "model.layers.0.mlp.gate_proj",
+        "model.layers.0.mlp.experts",
+        "language_model.model.layers.0.self_attn.qkv_proj",
+        "model.layers.0.mlp.activity_proj",
+    ],
+)
+def test_the_language_models_layers_are_quantized_at_load(module):
+    assert is_worth_quantizing(module)
+
+
+@pytest.mark.parametrize(
+    "module",
+    [
+        "model.layers.0.mlp.gate",
+        "model.layers.0.feed_forward.router",
+        "model.layers.0.mlp.shared_expert_gate",
+        "visual.blocks.0.attn.qkv",
+        "vision_tower.vision_model.encoder.layers.0.mlp.fc1",
+        "multi_modal_projector.linear_1",
+        "multi_modal_projector",
+        "mlp1.0",
+        "vpm.encoder.layers.0.mlp.fc1",
+        "resampler.kv_proj",
+        "embed_vision.embedding_projection",
+        "audio_encoder.layers.0.fc1",
+        "whisper_encoder.layers.0.mlp.fc1",
+    ],
+)
+def test_routers_and_towers_are_not(module):
+    assert not is_worth_quantizing(module)

@@ -1,0 +1,111 @@
+"""What `convert` writes is served by us and read by others; what `inspect` foresees is so."""
+
+import pytest
+import torch
+
+from blockfp8.checkpoint.convert import Conversion
+from blockfp8.checkpoint.convert.target import Request
+from blockfp8.checkpoint.inspection import inspect_model
+from tests import oracle
+from tests.checkpoint.forms import FORMS, is_projection, quantize_folder, read_config, read_tensors
+from tests.serving.models import dequantized_model, moe_model, random_model, simulate
+from tests.serving.served import assert_same_model, ours
+
+pytestmark = pytest.mark.slow
+
+ON_THE_GRID = {"hidden_size": 256, "head_dim": 64, "moe_intermediate_size": 128}
+
+
+def convert(folder, *request, **options):
+    conversion = Conversion(str(folder), folder / "out", Request(*request, **options))
+    conversion.run(workers=2, advance=lambda size: None)
+    return folder / "out"
+
+
+@pytest.mark.parametrize("block", [(128, 128), (-1, -1)], ids=str)
+@pytest.mark.parametrize("format", ["fp8", "compressed-tensors"])
+def test_transformers_reads_it(tmp_path, format, block):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    # transformers cannot apply compressed-tensors' block scales to experts, whoever wrote them.
+    dense = [0, 1] if (format, block) == ("compressed-tensors", (128, 128)) else [0]
+    moe_model("qwen3_moe", mlp_only_layers=dense, **ON_THE_GRID).save_pretrained(tmp_path)
+    reals = {
+        name: oracle.rounded(tensor, block).float() if is_projection(name) else tensor
+        for name, tensor in read_tensors(tmp_path).items()
+    }
+    out = convert(tmp_path, format, block)
+    config = AutoConfig.from_pretrained(out)
+    config.quantization_config["dequantize"] = True
+    got = AutoModelForCausalLM.from_pretrained(out, config=config, dtype=torch.float32)
+    torch.testing.assert_close(got.state_dict(), dequantized_model(out, reals).state_dict())
+
+
+def test_compressed_tensors_reads_the_experts(tmp_path):
+    from compressed_tensors.compressors import BaseCompressor
+    from compressed_tensors.quantization import QuantizationConfig
+
+    moe_model("qwen3_moe", **ON_THE_GRID).save_pretrained(tmp_path)
+    expert = "model.layers.1.mlp.experts.3.down_proj"
+    want = oracle.rounded(read_tensors(tmp_path)[f"{expert}.weight"], (128, 128)).float()
+    out = convert(tmp_path, "compressed-tensors")
+    config = QuantizationConfig.model_validate(read_config(out)["quantization_config"])
+    stored = {name: read_tensors(out)[f"{expert}.{name}"] for name in ("weight", "weight_scale")}
+    compressor = BaseCompressor.get_value_from_registry(config.format)
+    assert torch.equal(
+        compressor.decompress(stored, config.config_groups["group_0"])["weight"], want
+    )
+
+
+def test_compressed_tensors_decompresses_it(tmp_path):
+    from transformers import AutoModelForCausalLM
+
+    random_model("qwen3", hidden_size=256, intermediate_size=384, head_dim=64).save_pretrained(
+        tmp_path
+    )
+    name = "model.layers.1.mlp.down_proj.weight"
+    want = oracle.quantize(read_tensors(tmp_path)[name], (128, 128), pow2=True)
+    model = AutoModelForCausalLM.from_pretrained(convert(tmp_path, "compressed-tensors", pow2=True))
+    model(torch.tensor([[1, 2]]))  # the library decompresses on first use
+    got = model.get_parameter(name).double()
+    assert torch.equal(got, oracle.dequantize(*want, (128, 128)))
+
+
+@pytest.mark.parametrize("format", ["fp8", "compressed-tensors"])
+def test_deepseek_off_the_grid_is_served(tmp_path, format):
+    model = moe_model("deepseek_v3")
+    model.save_pretrained(tmp_path)
+    with ours(convert(tmp_path, format)) as llm:
+        assert_same_model(llm, simulate(model))
+
+
+@pytest.mark.parametrize(("width", "stays_stacked"), [(128, True), (192, False)])
+def test_granites_stacked_experts_are_served(tmp_path, width, stays_stacked):
+    sizes = {"intermediate_size": width, "num_local_experts": 4, "num_experts_per_tok": 2}
+    model = random_model("granitemoe", num_hidden_layers=1, **sizes)
+    model.model.layers[0].block_sparse_moe.router.weight.data.normal_(std=0.1)
+    model.save_pretrained(tmp_path)
+    out = convert(tmp_path, "fp8")
+    assert any(tensor.ndim == 3 for tensor in read_tensors(out).values()) == stays_stacked
+    with ours(out) as llm:
+        assert_same_model(llm, simulate(model))
+
+
+def weight_bytes(model):
+    return sum(
+        parameter.nbytes if "_scale" in name or parameter.itemsize == 1 else 2 * parameter.numel()
+        for name, parameter in model.named_parameters()
+    )
+
+
+@pytest.mark.parametrize(
+    ("kind", "form"), [("deepseek_v3", "deepseek"), ("qwen3_moe", "modelopt, per channel")]
+)
+def test_inspect_foresees_each_ranks_memory(tmp_path, monkeypatch, kind, form):
+    monkeypatch.setenv("VLLM_ALLOW_INSECURE_SERIALIZATION", "1")  # for apply_model
+    ranks = 2 if kind == "deepseek_v3" else 1
+    moe_model(kind, intermediate_size=320).save_pretrained(tmp_path)
+    quantize_folder(tmp_path, FORMS[form])
+    foreseen = [rank.total for rank in inspect_model(str(tmp_path), ranks).ranks]
+    with ours(tmp_path, tensor_parallel_size=ranks) as llm:
+        assert llm.apply_model(weight_bytes) == pytest.approx(foreseen, rel=1e-3)

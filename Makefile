@@ -1,12 +1,16 @@
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 # Further arguments for `vllm serve`.
 ARGS ?=
+# For gsm8k: how many questions, and a folder to take them from. By default, all of the Hub's.
+LIMIT ?=
+DATA ?=
 
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 UV := $(or $(shell command -v uv),build/uv/bin/uv)
 PIP := $(UV) pip install --python .venv
 # Other GPUs run on Triton, which needs no build.
 HAS_HOPPER := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | grep -x 9.0)
+KERNELS := $(if $(HAS_HOPPER),cuda,install)
 NATIVE_SOURCES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
 # Builds with the given CMake options and puts the libraries beside the Python sources.
@@ -17,9 +21,9 @@ define build
 .venv/bin/cmake --install build/native --prefix plugin
 endef
 
-.PHONY: serve install cuda lint format test test-fast
+.PHONY: serve install cuda lint format test test-fast gsm8k bench-serve llama-cpp
 
-serve: $(if $(HAS_HOPPER),cuda,install)
+serve: $(KERNELS)
 	.venv/bin/vllm serve $(MODEL) --quantization blockfp8 --host 127.0.0.1 $(ARGS)
 
 install: .venv/installed
@@ -27,6 +31,17 @@ install: .venv/installed
 
 cuda: .venv/installed
 	$(call build,-DBLOCKFP8_CUDA=ON)
+
+gsm8k: $(KERNELS)
+	.venv/bin/python -m evals.gsm8k "$(MODEL)" $(if $(LIMIT),--limit $(LIMIT)) \
+		$(if $(DATA),--data "$(DATA)") $(ARGS)
+
+bench-serve: $(KERNELS)
+	.venv/bin/python -m evals.bench_serve "$(MODEL)" $(ARGS)
+
+# An optional peer of bench-serve. From source, since ready-made builds leave instructions unused.
+llama-cpp: .venv/installed
+	CMAKE_ARGS="-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF" $(PIP) --no-binary llama-cpp-python --group llama-cpp
 
 lint: .venv/installed
 	.venv/bin/ruff check .

@@ -9,7 +9,8 @@ import pytest
 import torch
 from hypothesis import settings
 
-from tests.server import MODEL, serve
+from evals.server import serve
+from tests.paths import MODEL
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")

@@ -8,7 +8,7 @@ from functools import partial
 import pytest
 import torch
 
-from tests.server import MODEL
+from tests.paths import MODEL
 
 pytestmark = [
     pytest.mark.slow,

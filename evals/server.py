@@ -1,4 +1,4 @@
-"""Runs `vllm serve` for the length of a `with` block."""
+"""Runs `vllm serve` on loopback for the length of a `with` block."""
 
 import os
 import signal
@@ -7,31 +7,45 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from http.client import HTTPConnection
 from pathlib import Path
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+import psutil
+
 HOST = "127.0.0.1"
-START_SECONDS = 600
+VLLM = str(Path(sys.executable).with_name("vllm"))
+QUANTIZED = ("--quantization", "blockfp8")
+START_SECONDS = 3 * 3600  # the largest models take long to download and load
 STOP_SECONDS = 30
+
+
+class ServerError(RuntimeError):
+    """A server did not start. The message is its log."""
 
 
 @dataclass(frozen=True)
 class Server:
     port: int
     log_path: Path
+    pid: int
 
     @property
-    def url(self):
+    def url(self) -> str:
         return f"http://{HOST}:{self.port}"
 
     @property
-    def log(self):
+    def log(self) -> str:
         return self.log_path.read_text(errors="replace")
 
-    def is_healthy(self):
+    @property
+    def processes(self) -> list[psutil.Process]:
+        parent = psutil.Process(self.pid)
+        return [parent, *parent.children(recursive=True)]
+
+    def is_healthy(self) -> bool:
         connection = HTTPConnection(HOST, self.port, timeout=5)
         try:
             connection.request("GET", "/health")
@@ -43,33 +57,33 @@ class Server:
 
 
 @contextmanager
-def serve(model, *args):
-    """Yields a healthy Server. If it does not start, raises RuntimeError with its log."""
-    with tempfile.NamedTemporaryFile(suffix=".log") as log:
-        server = Server(_free_port(), Path(log.name))
-        vllm = Path(sys.executable).with_name("vllm")
-        command = [vllm, "serve", model, "--host", HOST, "--port", server.port, *args]
+def serve(model: str | Path, *args: object) -> Iterator[Server]:
+    """Yields a healthy server."""
+    with tempfile.NamedTemporaryFile(prefix="vllm-", suffix=".log") as log:
+        port = _free_port()
+        command = [VLLM, "serve", model, "--host", HOST, "--port", port, *args]
         process = subprocess.Popen(
             [str(part) for part in command], stdout=log, stderr=log, start_new_session=True
         )
         try:
+            server = Server(port, Path(log.name), process.pid)
             deadline = time.monotonic() + START_SECONDS
             while not server.is_healthy():
                 if process.poll() is not None or time.monotonic() > deadline:
-                    raise RuntimeError(f"vllm serve did not start:\n{server.log}")
+                    raise ServerError(f"vllm serve did not start:\n{server.log}")
                 time.sleep(0.25)
             yield server
         finally:
             _stop(process)
 
 
-def _free_port():
+def _free_port() -> int:
     with socket.socket() as probe:
         probe.bind((HOST, 0))
         return probe.getsockname()[1]
 
 
-def _stop(process):
+def _stop(process: subprocess.Popen[bytes]) -> None:
     process.terminate()
     with suppress(subprocess.TimeoutExpired):
         process.wait(STOP_SECONDS)

@@ -1,0 +1,1 @@
+"""Accuracy and serving speed, measured on real `vllm serve` processes."""

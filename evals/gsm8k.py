@@ -1,0 +1,81 @@
+"""Runs lm-eval's gsm8k on a model with and without blockfp8, and fails on a significant loss."""
+
+import sys
+from dataclasses import asdict
+from pathlib import Path
+
+from evals import command
+from evals.answers import FILTERS, collect
+from evals.drift import DRIFT_LIMIT, Drift, Prediction, measure_drift
+from evals.scores import Comparison, compare
+from evals.server import QUANTIZED, ServerError
+
+
+def main() -> int:
+    parser = command.parser(__doc__)
+    parser.add_argument("--limit", type=command.positive, help="ask only the first questions")
+    parser.add_argument("--data", type=Path, help="a folder with train.jsonl and test.jsonl")
+    options, engine_args = parser.parse_known_args()
+    for split in ("train", "test") if options.data else ():
+        if not (options.data / f"{split}.jsonl").is_file():
+            parser.error(f"{options.data} has no {split}.jsonl")
+
+    sides = {}
+    for name, flag in ("blockfp8", QUANTIZED), ("baseline", ()):
+        print(f"Serving {options.model}: {name}", file=sys.stderr)
+        sides[name] = collect(options.model, [*engine_args, *flag], options.data, options.limit)
+    baseline, ours = sides["baseline"], sides["blockfp8"]
+    assert baseline["prompts"] == ours["prompts"], "the two sides were asked different questions"
+    scores = {name: compare(baseline["correct"][name], ours["correct"][name]) for name in FILTERS}
+    drift = measure_drift(*([Prediction(*p) for p in s["predictions"]] for s in (baseline, ours)))
+
+    _print_report(len(ours["answers"]), scores, drift)
+    command.record(
+        *("gsm8k", options.model, options.output, ["lm-eval"]),
+        method="lm-eval's gsm8k, greedy; the first 5 training questions are every prompt's shots",
+        questions=len(ours["answers"]),
+        scores={name: asdict(comparison) for name, comparison in scores.items()},
+        drift=asdict(drift),
+        time={"baseline": baseline["time"], "blockfp8": ours["time"]},
+        answers={"baseline": baseline["answers"], "blockfp8": ours["answers"]},
+    )
+    return verdict(scores[FILTERS[0]], drift)
+
+
+def verdict(strict: Comparison, drift: Drift) -> int:
+    """Flexible match is left out: it moves by points between kernels that are equally right."""
+    if strict.is_significant_loss:
+        print(f"FAILED: blockfp8 loses significantly on strict match (p = {strict.p_value:.2g}).")
+    if not drift.is_acceptable:
+        print(f"FAILED: log-probabilities drift by more than {DRIFT_LIMIT} nats.")
+    return int(strict.is_significant_loss or not drift.is_acceptable)
+
+
+def _print_report(questions: int, scores: dict[str, Comparison], drift: Drift) -> None:
+    rows: list[list[object]] = [
+        [f"{questions} questions", "baseline", "blockfp8", "won", "lost", "p"]
+    ]
+    for name, each in scores.items():
+        pair = [
+            f"{s.accuracy:.4f} ± {s.standard_error:.4f}" for s in (each.baseline, each.blockfp8)
+        ]
+        rows.append([name, *pair, each.won, each.lost, f"{each.p_value:.2g}"])
+    command.print_table(rows)
+    command.print_table(
+        [
+            [f"{drift.tokens} tokens", "baseline", "blockfp8"],
+            ["perplexity", f"{drift.baseline_perplexity:.3f}", f"{drift.perplexity:.3f}"],
+            ["mean log-probability drift", "", f"{drift.mean_logprob_drift:.4f}"],
+            ["top-1 agreement", "", f"{drift.top1_agreement:.4f}"],
+        ]
+    )
+    print("\nEvery prompt has the same five shots, so the prefix cache does most of the prefill.")
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main())
+    except ServerError as error:
+        sys.exit(str(error))
+    except KeyboardInterrupt:
+        sys.exit("Interrupted. The same command goes on from here.")

@@ -67,6 +67,7 @@ def test_variations_of_deepseeks_config(changes, scheme):
         (compressed_tensors(symmetric=False), "weights.symmetric=False"),
         (compressed_tensors(group_size=128, actorder="group"), "actorder='group'"),
         (compressed_tensors() | {"transform_config": {"a": {}}}, "transform_config="),
+        (compressed_tensors() | {"sparsity_config": {"format": "sparse-24"}}, "sparse-24"),
         (modelopt("W4A8_AWQ"), "quant_algo='W4A8_AWQ'"),
         ({"qformat_weight": "int4"}, "qformat_weight='int4'"),
     ],

@@ -40,6 +40,7 @@ def test_entries_match_at_dot_boundaries(entry, module, is_hit):
         ["re:((a{999}){999}){999}"],
         ["re:(?x)a{9 9 9 9 9 9 9 9}"],
         ["re:(?R)"],
+        ["[a[:alpha:]"],
         ["re:" + "(" * 400],
         ["a" * (names.MAX_NAME_LENGTH + 1)],
         ["a"] * (names.MAX_NAMES + 1),
@@ -60,6 +61,7 @@ def test_a_pattern_that_backtracks_for_ever_is_cut_short(monkeypatch):
 
 def test_the_time_limit_is_for_all_matches_together(monkeypatch):
     monkeypatch.setattr(names, "MATCHING_SECONDS", 0.01)
+    monkeypatch.setattr(names, "QUICK_SECONDS", 0)
     cheap = NameList(["re:.*x"])
     with pytest.raises(CheckpointError, match="takes too long"):
         while "model" not in cheap:

@@ -17,7 +17,7 @@ def plan(grids, skipped=()):
         headers[f"{module}.weight"] = Header("BF16" if grid is None else "F8_E4M3", (256, 256), 0)
         if grid is not None:
             headers[f"{module}.weight_scale"] = Header("F32", grid, 0)
-    return Plan(find_weights(headers, scheme, "").values(), scheme)
+    return Plan(find_weights(headers, scheme).values(), scheme)
 
 
 def test_headers_overrule_the_skip_list():

@@ -138,6 +138,51 @@ def test_options_that_would_round_again_are_refused(source, out, name, arguments
     assert message in refusal(source, out, *arguments)
 
 
+def test_only_the_kv_caches_scales_are_dropped_or_renamed(source, out, tmp_path):
+    toy_folder(source, FORMS["modelopt, per tensor"])
+    attention, other = "model.layers.0.self_attn", "model.layers.0.altup.correct_output_scale"
+    edit_tensors(source, {f"{attention}.k_proj.k_scale": torch.ones(()), other: torch.ones(4)})
+    convert(source, out, "compressed-tensors")
+    assert {f"{attention}.k_scale", other} <= read_tensors(out).keys()
+    convert(source, tmp_path / "bf16", "bf16")
+    assert [name for name in read_tensors(tmp_path / "bf16") if "scale" in name] == [other]
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+@pytest.mark.parametrize("width", [128, 256])  # with either, one stack's matrices are square
+def test_stacks_are_taken_apart_whichever_way_they_lie(source, out, width, is_transposed):
+    toy_folder(source, layers=0)
+    experts = "model.layers.0.mlp.experts"
+    stacks = {
+        "gate_up_proj": torch.randn(2, 2 * width, 256),
+        "down_proj": torch.randn(2, 256, width),
+    }
+    stored = {name: stack.mT if is_transposed else stack for name, stack in stacks.items()}
+    edit_tensors(source, {f"{experts}.{name}": s.contiguous() for name, s in stored.items()})
+    convert(source, out, "compressed-tensors")
+    for name, real in ("up", stacks["gate_up_proj"][1, width:]), ("down", stacks["down_proj"][1]):
+        codes = read_tensors(out)[f"{experts}.1.{name}_proj.weight"]
+        assert same_bits(codes, oracle.quantize(real, (128, 128))[0])
+
+
+def test_one_scale_for_a_whole_stack_converts_to_bf16(source, out):
+    toy_folder(source, FORMS["modelopt, per tensor"], layers=0)
+    stack, values = "model.layers.0.feed_forward.experts.down_proj", torch.randn(3, 8, 16).to(FP8)
+    edit_tensors(source, {stack: values, f"{stack}_weight_scale": torch.tensor(2.0)})
+    convert(source, out, "bf16")
+    assert torch.equal(read_tensors(out)[stack], 2 * values.bfloat16())
+
+
+@pytest.mark.parametrize(
+    ("format", "dtype"), [("fp8", FP8), ("compressed-tensors", torch.bfloat16)]
+)
+def test_llama_4s_queries_get_only_scales_that_vllm_can_load(source, out, format, dtype):
+    toy_folder(source)
+    edit_config(source, model_type="llama4_text")
+    convert(source, out, format)
+    assert read_tensors(out)["model.layers.0.self_attn.q_proj.weight"].dtype == dtype
+
+
 def test_zero_blocks_stay_zero(source, out, tmp_path):
     weight = toy_folder(source)[UP]
     weight[128:256] = 0

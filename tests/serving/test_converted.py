@@ -71,6 +71,22 @@ def test_compressed_tensors_decompresses_it(tmp_path):
     assert torch.equal(got, oracle.dequantize(*want, (128, 128)))
 
 
+def test_compressed_tensors_spares_the_vision_tower_too(tmp_path):
+    from transformers import LlavaConfig, LlavaForConditionalGeneration
+
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1}
+    sizes |= {"num_attention_heads": 2}
+    config = LlavaConfig(
+        vision_config={"model_type": "clip_vision_model", "image_size": 28, "patch_size": 14}
+        | sizes,
+        text_config={"model_type": "llama", "vocab_size": 64} | sizes,
+    )
+    LlavaForConditionalGeneration(config).save_pretrained(tmp_path)
+    out = convert(tmp_path, "compressed-tensors", ignore=("o_proj",))
+    _, report = LlavaForConditionalGeneration.from_pretrained(out, output_loading_info=True)
+    assert not report["missing_keys"] and not report["unexpected_keys"]
+
+
 @pytest.mark.parametrize("format", ["fp8", "compressed-tensors"])
 def test_deepseek_off_the_grid_is_served(tmp_path, format):
     model = moe_model("deepseek_v3")

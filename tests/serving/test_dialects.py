@@ -120,6 +120,15 @@ def test_unquantized_parts_of_fused_layers_stay_exact(tmp_path, monkeypatch, set
         assert_same_model(llm, want)
 
 
+def test_weights_behind_a_link_are_served_without_their_headers(tmp_path):
+    folder, unquantized = tmp_path / "model", [f"{ATTENTION}.o_proj"]
+    want = prepare(random_model("qwen3"), folder, FORMS["modelopt, blocks"], unquantized)
+    elsewhere = (folder / "model.safetensors").rename(tmp_path / "weights")
+    (folder / "model.safetensors").symlink_to(elsewhere)
+    with ours(folder) as llm:
+        assert_same_model(llm, want)
+
+
 def test_the_users_ignore_list_when_quantizing_at_load(tmp_path, log):
     model = random_model("qwen3")
     model.save_pretrained(tmp_path)

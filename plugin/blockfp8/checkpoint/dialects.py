@@ -102,6 +102,10 @@ class _KvCache(_Fp8Arguments):
     strategy: Literal["tensor"] | None = None
 
 
+class _Sparsity(BaseModel):
+    format: Literal["dense"] = "dense"  # then it only describes the weights
+
+
 class _Group(BaseModel):
     weights: _Weights
     input_activations: _Inputs | None = None
@@ -111,7 +115,7 @@ class _Group(BaseModel):
 class _CompressedTensors(_Reader):
     config_groups: dict[str, _Group] = Field(min_length=1)
     kv_cache_scheme: _KvCache | None = None
-    sparsity_config: _Unused = None
+    sparsity_config: _Sparsity | None = None
     transform_config: _Unused = None
     scale_fmt: _ScaleFormat = None  # the format has no word for it, so `convert` adds DeepSeek's
 

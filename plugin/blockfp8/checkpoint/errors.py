@@ -4,3 +4,7 @@ class CheckpointError(ValueError):
 
 class NoHeaders(CheckpointError):
     """The tensors cannot be seen from here. vLLM may still have a way to load them."""
+
+
+class LeavesFolder(NoHeaders):
+    """A file is a link to somewhere else, so we do not read it."""

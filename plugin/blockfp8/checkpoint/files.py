@@ -13,7 +13,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from blockfp8.checkpoint.errors import CheckpointError, NoHeaders
+from blockfp8.checkpoint.errors import CheckpointError, LeavesFolder, NoHeaders
 
 MAX_CONFIG_BYTES = 16 << 20
 MAX_INDEX_BYTES = 128 << 20
@@ -81,7 +81,7 @@ class Folder(Files):
         if name not in self._paths:
             path = Path(os.path.realpath(self.root / name))
             if not any(map(path.is_relative_to, self._allowed)):
-                raise CheckpointError(
+                raise LeavesFolder(
                     f"{name} is a link that leaves the model's folder. Put the file itself there, "
                     "or a hard link to it."
                 )
@@ -166,7 +166,7 @@ class Hub(Files):
 
 def find_files(model: str, revision: str | None = None) -> Files:
     """A folder, a repository on the Hub, or else what the Hub's cache has of it."""
-    path = Path(model).expanduser()
+    path = Path(os.path.expanduser(model))  # noqa: PTH111 (Path's raises on an unknown user)
     if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on an overlong name)
         return Folder(path)
     if os.path.lexists(path):

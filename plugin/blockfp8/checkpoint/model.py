@@ -87,7 +87,7 @@ def read_checkpoint(
 ) -> Checkpoint:
     """Reads the headers and, in a folder, the scales."""
     headers = read_headers(files, layout)
-    weights = find_weights(headers, scheme, config.model_type)
+    weights = find_weights(headers, scheme)
     if isinstance(files, Folder):
         for weight in weights.values():
             if weight.scale:

@@ -14,7 +14,8 @@ MAX_NAMES = 200_000
 MAX_PATTERNS = 2_000
 MAX_NAME_LENGTH = 500
 MAX_REPEATS = 1_000  # the product of a pattern's counts, as in `x{3}`, which compiling unrolls
-MATCHING_SECONDS = 5.0  # for all that is ever asked of one list
+MATCHING_SECONDS = 5.0  # for all the slow matches of one list together
+QUICK_SECONDS = 50e-6  # an honest pattern takes a tenth of this
 
 
 class NameList:
@@ -57,16 +58,16 @@ class NameList:
         except TimeoutError:
             raise CheckpointError(f"the pattern {entry!r} takes too long to match") from None
         finally:
-            self._seconds_left -= time.thread_time() - start
+            self._seconds_left -= max(0, time.thread_time() - start - QUICK_SECONDS)
 
 
 def _compile(entry: str) -> regex.Pattern[str]:
     """With `regex`, since `re` cannot be given a time limit."""
-    if not entry.startswith("re:"):
-        return regex.compile(fnmatch.translate(f"*.{entry.strip('.')}.*"))
     source = entry.removeprefix("re:")
     counts = [max(1, int(count)) for count in re.findall(r"\{(\d+)", source)]
     try:
+        if source == entry:
+            return regex.compile(fnmatch.translate(f"*.{entry.strip('.')}.*"))
         if math.prod(counts) > MAX_REPEATS or re.search(r"\s", source):  # spaces can hide a count
             raise ValueError(f"it has a space, or repeats more than {MAX_REPEATS} times")
         re.compile(source)  # refuses what only `regex` would take, such as recursion

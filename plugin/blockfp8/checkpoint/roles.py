@@ -26,9 +26,14 @@ def is_embedding_or_head(module: str) -> bool:
     return bool(_EMBEDDING_OR_HEAD.search(module))
 
 
+def tower_of(module: str) -> str | None:
+    """The first word of its name that speaks of images or sound."""
+    return next(filter(_IMAGE_OR_SOUND.search, module.split(".")), None)
+
+
 def is_worth_quantizing(module: str) -> bool:
     """Of linear layers. Routers decide by small differences; published checkpoints spare towers."""
-    return not (is_router(module) or _IMAGE_OR_SOUND.search(module))
+    return not (is_router(module) or tower_of(module))
 
 
 def is_linear_layer(module: str) -> bool:

@@ -29,6 +29,9 @@ def is_rearranged(weight: Weight, block: Block, config: ModelConfig) -> bool:
         if block[0] == 1:  # only scales of one shape, under one name, are shuffled along
             return not (block[1] == -1 and str(weight.scale).endswith(".qscale_weight"))
         return block[0] == GROUP and GROUP % (config.count("head_dim") or GROUP) > 0
+    if config.model_type.startswith("llama4") and weight.projection in ("q_proj", "k_proj"):
+        # It shuffles scales by this name as if there were one for each row, and no others.
+        return str(weight.scale).endswith(".weight_scale") != (block[0] == 1) and block[0] != -1
     return False
 
 
@@ -57,6 +60,11 @@ def check_servable(weights: Iterable[Weight], config: ModelConfig) -> None:
             raise CheckpointError(
                 f"{weight.name} is quantized, but blockfp8 runs only linear layers and experts in "
                 f"FP8. {_DEQUANTIZE}"
+            )
+        if weight.shares_scale:
+            raise CheckpointError(
+                f"{weight.scale} is one scale for all experts, which vLLM does not pass on to "
+                f"blockfp8. {_DEQUANTIZE}"
             )
         if joins_inside_a_block(weight, weight.block):
             raise CheckpointError(

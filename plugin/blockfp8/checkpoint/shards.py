@@ -4,7 +4,7 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import PurePosixPath
 
-from blockfp8.checkpoint.errors import CheckpointError, NoHeaders
+from blockfp8.checkpoint.errors import CheckpointError, LeavesFolder, NoHeaders
 from blockfp8.checkpoint.files import Files, Header, leaves_folder
 
 # How each layout begins its files' names. Mistral's repositories often hold both.
@@ -31,6 +31,12 @@ def read_headers(files: Files, layout: str) -> dict[str, Header]:
         error = NoHeaders if missing == shards else CheckpointError
         others = f", and so are {len(missing) - 1} other shards" if missing[1:] else ""
         raise error(f"{missing[0]} is missing{others}")
+
+    for shard in shards if index else ():
+        try:
+            files.size(shard)
+        except LeavesFolder as error:  # vLLM must not follow an index there either
+            raise CheckpointError(str(error)) from None
 
     headers: dict[str, Header] = {}
     with ThreadPoolExecutor(16) as pool:  # each waits for the network, or for a disk

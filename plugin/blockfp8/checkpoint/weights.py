@@ -10,7 +10,7 @@ from blockfp8.checkpoint.files import DTYPES, Header
 from blockfp8.checkpoint.names import MAX_NAME_LENGTH
 from blockfp8.checkpoint.scales import SCALE_DTYPES, WEIGHT_SCALES, companion, find_block
 from blockfp8.checkpoint.scheme import Scheme
-from blockfp8.formats.fp8 import Block
+from blockfp8.formats.fp8 import TENSOR_BLOCK, Block
 
 FP8_NAME = "F8_E4M3"
 REAL_NAMES = ("BF16", "F16", "F32")
@@ -18,8 +18,6 @@ REAL_NAMES = ("BF16", "F16", "F32")
 _ONE_EXPERT = re.compile(r"(?P<module>.*\.experts)\.\d+\.(?P<projection>\w+)\.weight")
 _ALL_EXPERTS = re.compile(r"(?P<module>.*\.experts)\.(?P<projection>gate_up_proj|down_proj)")
 _GRANITE_EXPERTS = re.compile(r"(?P<parent>.*moe)\.(?P<side>input|output)_linear\.weight")
-# Their stacks are [experts, inputs, outputs]. No shape can tell: the two may be equal.
-_TRANSPOSED_STACKS = ("qwen3_vl_moe", "llama4", "gpt_oss")
 # Parts of other ways to quantize, without which a weight would be misread.
 _FOREIGN = re.compile(
     r"\.(qweight|weight_packed|weight_scale_2|weight_global_scale|weight_g_idx|pre_quant_scale)$"
@@ -37,6 +35,7 @@ class Weight(NamedTuple):
     is_transposed: bool = False
     scale: str | None = None  # its tensor's name, if the weight is FP8
     block: Block | None = None  # of [outputs, inputs], however it is stored
+    shares_scale: bool = False  # a single one is for the whole stack
 
     @property
     def is_stack(self) -> bool:
@@ -51,16 +50,14 @@ class Weight(NamedTuple):
         return (sizes[1], sizes[0]) if self.is_transposed else sizes
 
 
-def find_weights(
-    headers: Mapping[str, Header], scheme: Scheme | None, model_type: str
-) -> dict[str, Weight]:
+def find_weights(headers: Mapping[str, Header], scheme: Scheme | None) -> dict[str, Weight]:
     weights = {}
     for name, header in headers.items():
         if len(name) > MAX_NAME_LENGTH:
             raise CheckpointError(f"{header.file} has a name of over {MAX_NAME_LENGTH} characters")
         if _FOREIGN.search(name):
             raise CheckpointError(f"{name} belongs to another kind of quantization. {INSTEAD}")
-        if weight := _as_weight(name, header, model_type):
+        if weight := _as_weight(name, headers):
             weights[name] = _with_scale(weight, headers, scheme)
     for name, header in headers.items():
         if header.dtype == FP8_NAME and name not in weights:
@@ -72,10 +69,20 @@ def find_weights(
     return weights
 
 
-def _as_weight(name: str, header: Header, model_type: str) -> Weight | None:
+def _are_transposed(experts: str, headers: Mapping[str, Header]) -> bool:
+    """Stacks may be [experts, inputs, outputs]. One shape cannot tell, but the two together do."""
+    shapes = [headers.get(f"{experts}.{stack}_proj") for stack in ("gate_up", "down")]
+    match [header and header.shape for header in shapes]:
+        case [(_, hidden, both_widths), (_, width, hidden_again)]:
+            return hidden == hidden_again and both_widths == 2 * width
+    return False
+
+
+def _as_weight(name: str, headers: Mapping[str, Header]) -> Weight | None:
+    header = headers[name]
     axes = len(header.shape)
     if axes == 3 and (stack := _ALL_EXPERTS.fullmatch(name)):
-        is_transposed = model_type.startswith(_TRANSPOSED_STACKS)
+        is_transposed = _are_transposed(stack["module"], headers)
         return Weight(name, header, stack["module"], stack["projection"], True, is_transposed)
     if axes == 3 and (stack := _GRANITE_EXPERTS.fullmatch(name)):
         projection = "gate_up_proj" if stack["side"] == "input" else "down_proj"
@@ -91,6 +98,7 @@ def _as_weight(name: str, header: Header, model_type: str) -> Weight | None:
 def _with_scale(weight: Weight, headers: Mapping[str, Header], scheme: Scheme | None) -> Weight:
     name, dtype = weight.name, weight.header.dtype
     spellings = [companion(name, kind) for kind in WEIGHT_SCALES]
+    spellings.append(f"{name}_weight_scale")  # of ModelOpt's stacks
     scales = [spelling for spelling in dict.fromkeys(spellings) if spelling in headers]
     if dtype in REAL_NAMES:
         if scales and not scales[0].endswith(".scale"):  # some routers have a `scale` of their own
@@ -111,6 +119,8 @@ def _with_scale(weight: Weight, headers: Mapping[str, Header], scheme: Scheme | 
     if DTYPES.get(scale.dtype) not in SCALE_DTYPES:
         raise CheckpointError(f"{scales[0]} is {scale.dtype}, which is no type of scale")
     stored = [weight.as_stored(block) for block in scheme.blocks]
+    if weight.is_stack and scale.shape == () and TENSOR_BLOCK in stored:
+        return weight._replace(scale=scales[0], block=TENSOR_BLOCK, shares_scale=True)
     block = find_block(scales[0], scale.shape, weight.header.shape, stored)
     return weight._replace(scale=scales[0], block=scheme.blocks[stored.index(block)])
 

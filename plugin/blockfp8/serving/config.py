@@ -36,6 +36,7 @@ class BlockFp8Config(QuantizationConfig):
         super().__init__()
         self.scheme = scheme
         self.plan = Plan((), scheme)
+        self._model_type = ""
 
     @classmethod
     def get_name(cls) -> str:
@@ -68,6 +69,7 @@ class BlockFp8Config(QuantizationConfig):
     ) -> None:
         config = ModelConfig(hf_config.to_dict() if hf_config else {})
         config.check()
+        self._model_type = config.model_type
         weights = self._read_weights(model_name, revision, config)
         check_servable(weights, config)
         self.plan = Plan(weights, self.scheme)
@@ -87,7 +89,7 @@ class BlockFp8Config(QuantizationConfig):
         from blockfp8.serving.renames import scale_mapper
 
         mapper = super().get_checkpoint_weight_mapper()
-        return mapper | scale_mapper(self.plan) if self.scheme else mapper
+        return mapper | scale_mapper(self.plan, self._model_type) if self.scheme else mapper
 
     @staticmethod
     def get_cache_scale_mapper() -> Any:

@@ -14,7 +14,7 @@ _STACK_SCALE = re.compile(r"(experts\.(gate_up|down)_proj_|moe\.(in|out)put_line
 _ONE_EXPERTS_JOINED_SCALE = re.compile(r"experts\.\d+\.gate_up_proj\.weight_scale")
 
 
-def scale_mapper(plan: Plan) -> WeightsMapper:
+def scale_mapper(plan: Plan, model_type: str) -> WeightsMapper:
     """Mistral's `qscale_weight` is left alone: its models rename that, after reordering it."""
     ours = plan.scale_name
     renames: dict[str, str | None] = {
@@ -28,7 +28,8 @@ def scale_mapper(plan: Plan) -> WeightsMapper:
         for stack, granites in _STACKS.items():
             target = companion(f"experts.{stack}", ours)
             renames[companion(f"experts.{stack}", theirs)] = target
-            renames[f"moe.{granites}.{theirs}"] = f"moe.{target}"
+            if model_type != "granitemoehybrid":  # which takes its stacks apart by itself
+                renames[f"moe.{granites}.{theirs}"] = f"moe.{target}"
     for unused in *INPUT_SCALES[:2], *ZERO_POINTS:
         renames[f".{unused}"] = renames[companion("_proj", unused)] = None
     return WeightsMapper(weights_transforms=[_spread_shared_scales], orig_to_new_suffix=renames)

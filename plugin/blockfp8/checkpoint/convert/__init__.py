@@ -10,7 +10,7 @@ from blockfp8.backends.cpu import Cpu
 from blockfp8.checkpoint.convert.destination import check_destination, staged
 from blockfp8.checkpoint.convert.side_files import choose_side_files
 from blockfp8.checkpoint.convert.steps import RoundingError, plan_steps
-from blockfp8.checkpoint.convert.target import Request, choose_target
+from blockfp8.checkpoint.convert.target import Request, choose_target, skip_list
 from blockfp8.checkpoint.convert.writer import write_shards
 from blockfp8.checkpoint.errors import CheckpointError
 from blockfp8.checkpoint.files import Folder, Hub
@@ -25,7 +25,7 @@ class Conversion:
     def __init__(self, model: str, destination: Path, request: Request) -> None:
         if problem := Cpu().load():
             raise CheckpointError(problem)
-        self._destination = destination = destination.expanduser().absolute()
+        self._destination = destination = destination.absolute()
         check_destination(destination, size=0)
         source = open_checkpoint(model)
         self._target = target = choose_target(source, request)
@@ -40,13 +40,10 @@ class Conversion:
 
         self._groups, warnings = plan_steps(source, source.files, target)
         outputs = {name: h for group in self._groups for name, h in group.outputs.items()}
-        written = find_weights(outputs, target.scheme, source.config.model_type).values()
+        written = find_weights(outputs, target.scheme).values()
         if target.scheme:
             check_servable(written, source.config)
-            plain = [w.name.removesuffix(".weight") for w in written if not w.block]
-            plain += [w.module for w in written if not w.block and w.is_expert]
-            # A head that is tied to the embedding has no tensor, yet readers must know of it.
-            skipped = tuple(sorted({*plain, "lm_head"}))
+            skipped = skip_list([weight for weight in written if not weight.block], target.scheme)
             self._target = replace(target, scheme=replace(target.scheme, skipped=skipped))
         self.source_size, self.size = source.size, sum(header.size for header in outputs.values())
         self.warnings = [*target.warnings, *warnings, *left_out]

@@ -10,26 +10,22 @@ import torch
 from torch import Tensor
 
 from blockfp8.backends.cpu import Cpu
-from blockfp8.checkpoint.convert.target import Target
+from blockfp8.checkpoint.convert.target import Target, spellings
 from blockfp8.checkpoint.errors import CheckpointError
 from blockfp8.checkpoint.files import DTYPES, Folder, Header
 from blockfp8.checkpoint.model import Checkpoint, load_scales
 from blockfp8.checkpoint.scales import INPUT_SCALES, ZERO_POINTS, companion
 from blockfp8.checkpoint.scheme import Scheme
-from blockfp8.checkpoint.shards import MISTRAL
 from blockfp8.checkpoint.weights import FP8_NAME, REAL_NAMES, Weight
 from blockfp8.formats.fp8 import GROUP, TENSOR_BLOCK, WEIGHT_BLOCK, Block, FP8Tensor, grid_shape
 from blockfp8.formats.grid import repeat_scales
 from blockfp8.ops.arguments import holds_nan
 
 COPY_BYTES = 16 << 20
-# What each calls the scales of weights, and of inputs.
-_SPELLINGS = {
-    "fp8": ("weight_scale_inv", "activation_scale"),
-    "compressed-tensors": ("weight_scale", "input_scale"),
-    MISTRAL: ("qscale_weight", "qscale_act"),
-}
-_KV_CACHE_SCALE = re.compile(r"[._]((q|k|v|kv|prob|output)_scale|fake_quantizer\.qscale_act)$")
+_KV_CACHE_SCALE = re.compile(
+    r"\.((q|k|v|kv|prob)_scale|([qkv]_proj\.|prob_)output_scale|\w+_fake_quantizer\.qscale_act)$"
+)
+_MODELOPT_KV_CACHE_SCALE = re.compile(r"\.[kv]_proj(?=\.[kv]_scale$)")
 
 Write = Callable[[str, int, Tensor], None]  # a tensor's name, a byte within it, and what goes there
 
@@ -80,8 +76,10 @@ class _Planner:
                 )
             elif weight and scheme and name in self._target.to_quantize:
                 yield from self._quantize(weight, scheme)
-            elif scheme or not (fp8 and _KV_CACHE_SCALE.search(name)):
+            elif not (fp8 and _KV_CACHE_SCALE.search(name)):
                 yield self._copy(name, name)
+            elif scheme:
+                yield self._copy(name, _MODELOPT_KV_CACHE_SCALE.sub("", name))
 
     def warnings(self) -> list[str]:
         causes = [
@@ -122,11 +120,11 @@ class _Planner:
 
     def _relabel(self, weight: Weight, scale: str, block: Block, scheme: Scheme) -> Group:
         """FP8 to FP8."""
-        headers, (_, input_kind) = self._source.headers, self._spellings(scheme)
+        headers, (_, input_kind) = self._source.headers, spellings(self._source, scheme)
         new_scale, outputs = self._fp8_outputs(weight, scheme)
 
         def run(write: Write) -> None:
-            scales = load_scales(self._folder, scale, headers)
+            scales = self._stored_scales(weight, scale, block)
             blocks = (weight.as_stored(each) for each in (block, scheme.blocks[0]))
             write(new_scale, 0, repeat_scales(scales, weight.header.shape, *blocks))
 
@@ -138,12 +136,11 @@ class _Planner:
 
     def _widen(self, weight: Weight, scale: str, block: Block) -> Group:
         """FP8 to BF16."""
-        header, block = weight.header, weight.as_stored(block)
-        grid = grid_shape(header.shape[-2:], block)
+        header = weight.header
 
         def run(index: int, matrix: Header, write: Write) -> RoundingError:
-            scales = load_scales(self._folder, scale, self._source.headers).view(-1, *grid)[index]
-            fp8 = FP8Tensor(self._folder.read(matrix), scales, block)
+            scales = self._stored_scales(weight, scale, block)[index if weight.is_stack else ...]
+            fp8 = FP8Tensor(self._folder.read(matrix), scales, weight.as_stored(block))
             if holds_nan(fp8.values):
                 raise CheckpointError(f"{weight.name} holds NaN")
             reals = Cpu.dequantize_matrix(fp8, torch.bfloat16)
@@ -157,7 +154,7 @@ class _Planner:
 
     def _quantize(self, weight: Weight, scheme: Scheme) -> Iterator[Group]:
         matrices = _matrices(weight.header)
-        if not (weight.is_stack and _is_better_unstacked(weight, scheme)):
+        if not (weight.is_stack and _is_better_unstacked(weight, scheme, self._source)):
             scale, outputs = self._fp8_outputs(weight, scheme)
 
             def run(index: int, write: Write) -> RoundingError:
@@ -209,19 +206,22 @@ class _Planner:
             self._stacks.append(weight.name)
         elif weight.is_expert and scheme.dialect == "compressed-tensors" and block[1] == GROUP:
             self._foreign_experts.append(weight.name)
-        scale = companion(weight.name, self._spellings(scheme)[0])
+        scale = companion(weight.name, spellings(self._source, scheme)[0])
         return scale, {weight.name: _header(FP8_NAME, shape), scale: _header("F32", grid)}
 
-    def _spellings(self, scheme: Scheme) -> tuple[str, str]:
-        return _SPELLINGS[MISTRAL if self._source.layout == MISTRAL else scheme.dialect]
+    def _stored_scales(self, weight: Weight, scale: str, block: Block) -> Tensor:
+        scales = load_scales(self._folder, scale, self._source.headers)
+        grid = grid_shape(weight.header.shape, weight.as_stored(block))
+        return scales.expand(grid) if weight.shares_scale else scales.view(grid)
 
 
-def _is_better_unstacked(stack: Weight, scheme: Scheme) -> bool:
+def _is_better_unstacked(stack: Weight, scheme: Scheme, source: Checkpoint) -> bool:
     """Published FP8 checkpoints have a tensor for each expert, where transformers can read that."""
     hidden_last = stack.projection == "gate_up_proj"
     width = stack.matrix_shape[0] // 2 if hidden_last else stack.matrix_shape[1]
     splits_a_block = scheme.blocks[0] == WEIGHT_BLOCK and width % GROUP > 0
     is_usual = ".mlp.experts." in stack.name and not stack.is_transposed
+    is_usual |= source.config.model_type == "granitemoehybrid"  # vLLM takes no block stacks there
     return is_usual or splits_a_block or scheme.dialect == "compressed-tensors"
 
 

@@ -1,20 +1,30 @@
 """Turns what the user asks for into a scheme, and that into a config."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from blockfp8.checkpoint.errors import CheckpointError
 from blockfp8.checkpoint.model import QUANTIZATION_KEYS, Checkpoint, ModelConfig
 from blockfp8.checkpoint.names import NameList
-from blockfp8.checkpoint.roles import is_linear_layer, is_worth_quantizing
+from blockfp8.checkpoint.roles import is_linear_layer, is_worth_quantizing, tower_of
+from blockfp8.checkpoint.scales import companion
 from blockfp8.checkpoint.scheme import BLOCK_NAMES, Activations, Scheme
 from blockfp8.checkpoint.servable import is_rearranged
+from blockfp8.checkpoint.shards import MISTRAL
 from blockfp8.checkpoint.weights import Weight
 from blockfp8.formats.fp8 import ACTIVATION_BLOCK, CHANNEL_BLOCK, TENSOR_BLOCK, WEIGHT_BLOCK, Block
 from blockfp8.formats.grid import kernel_block
 
 Format = Literal["fp8", "compressed-tensors", "bf16"]
+
+_SPELLINGS = {
+    "fp8": ("weight_scale_inv", "activation_scale"),
+    "compressed-tensors": ("weight_scale", "input_scale"),
+    MISTRAL: ("qscale_weight", "qscale_act"),
+}
+_OLD_LANGUAGE_MODEL = re.compile(r"^(language_model\.model\.|model\.(?=layers\.))")
 
 
 @dataclass(frozen=True)
@@ -63,19 +73,38 @@ def choose_target(source: Checkpoint, request: Request) -> Target:
         return Target(_same_values(source, source.scheme, request), warnings=warnings)
 
     block = request.block or WEIGHT_BLOCK
-    chosen = {w.name for w in weights if not hits[w.name] and _can_quantize(w, block, source)}
-    if not chosen:
-        raise CheckpointError("there is no linear layer or expert to quantize")
     activations: Activations = "1x128" if block == WEIGHT_BLOCK else "per-token"
     scheme = Scheme(request.pow2, blocks=(block,), activations=activations, dialect=request.format)
+    chosen = {w.name for w in weights if not hits[w.name] and _can_quantize(w, scheme, source)}
+    if not chosen:
+        raise CheckpointError("there is no linear layer or expert to quantize")
     return Target(scheme, frozenset(chosen), warnings)
 
 
-def _can_quantize(weight: Weight, block: Block, source: Checkpoint) -> bool:
+def spellings(source: Checkpoint, scheme: Scheme) -> tuple[str, str]:
+    """What the output calls the scales of weights, and of inputs."""
+    return _SPELLINGS[MISTRAL if source.layout == MISTRAL else scheme.dialect]
+
+
+def skip_list(unquantized: Sequence[Weight], scheme: Scheme) -> tuple[str, ...]:
+    names = {weight.name.removesuffix(".weight") for weight in unquantized}
+    names |= {weight.module for weight in unquantized}
+    towers = set(filter(None, map(tower_of, names)))
+    if towers and scheme.dialect == "compressed-tensors":
+        # That library matches transformers' names, which in these models are not the stored ones.
+        names |= {_OLD_LANGUAGE_MODEL.sub("model.language_model.", name) for name in names}
+        names |= {rf"re:(.*\.)?{re.escape(tower)}(\.|$)" for tower in towers}
+    return tuple(sorted({*names, "lm_head"}))  # a tied head has no tensor, yet readers must know
+
+
+def _can_quantize(weight: Weight, scheme: Scheme, source: Checkpoint) -> bool:
     if not weight.header.size or (weight.is_stack and f"{weight.name}_bias" in source.headers):
         return False  # our experts take no bias
     is_layer = is_linear_layer(weight.module) and is_worth_quantizing(weight.module)
-    return is_layer and not is_rearranged(weight, block, source.config)
+    scale = companion(weight.name, spellings(source, scheme)[0])
+    return is_layer and not is_rearranged(
+        weight._replace(scale=scale), scheme.blocks[0], source.config
+    )
 
 
 def _same_values(source: Checkpoint, scheme: Scheme, request: Request) -> Scheme:

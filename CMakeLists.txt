@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.26)
 project(blockfp8 LANGUAGES CXX)
 
 option(BLOCKFP8_CUDA "Build the CUTLASS kernels (needs nvcc and nvidia-cutlass, but no GPU)" OFF)
+set(BLOCKFP8_ARCHITECTURES "90;100;120" CACHE STRING "The families of GPUs to build them for")
 
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)

@@ -9,8 +9,11 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH)
 UV := $(or $(shell command -v uv),build/uv/bin/uv)
 PIP := $(UV) pip install --python .venv
 # Other GPUs run on Triton, which needs no build.
-HAS_HOPPER := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | grep -x 9.0)
-KERNELS := $(if $(HAS_HOPPER),cuda,install)
+GPUS := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null \
+	| sed -En 's/^(9|10|12)\..*/\10/p' | sort -u)
+KERNELS := $(if $(GPUS),cuda,install)
+# The CUTLASS kernels to build: those for this machine's GPUs, or with none, all.
+SMS ?= $(or $(GPUS),90 100 120)
 NATIVE_SOURCES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
 # Builds with the given CMake options and puts the libraries beside the Python sources.
@@ -30,7 +33,7 @@ install: .venv/installed
 	$(call build)
 
 cuda: .venv/installed
-	$(call build,-DBLOCKFP8_CUDA=ON)
+	$(call build,-DBLOCKFP8_CUDA=ON -DBLOCKFP8_ARCHITECTURES="$$(echo $(SMS) | tr ' ' ';')")
 
 gsm8k: $(KERNELS)
 	.venv/bin/python -m evals.gsm8k "$(MODEL)" $(if $(LIMIT),--limit $(LIMIT)) \
@@ -55,6 +58,7 @@ format: .venv/installed
 	.venv/bin/ruff format .
 	.venv/bin/clang-format -i $(NATIVE_SOURCES)
 
+test: SMS = 90 100 120
 test: cuda
 	.venv/bin/cmake --build build/native --target test_libraries
 	.venv/bin/pytest

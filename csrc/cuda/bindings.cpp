@@ -2,11 +2,13 @@
 #include <torch/csrc/stable/accelerator.h>
 
 #include <array>
+#include <cstdlib>
 #include <limits>
+#include <optional>
 #include <utility>
 #include <vector>
 
-#include "cuda/gemm_table.h"
+#include "cuda/choice.h"
 #include "cuda/launch.h"
 #include "cuda/quantize_rows.h"
 #include "experts_op.h"
@@ -17,24 +19,66 @@ namespace {
 
 using torch::stable::accelerator::DeviceGuard;
 
-constexpr int kFeatureMultiple = 8;  // TMA writes output rows that are multiples of 16 bytes
-constexpr int kMaxExperts = 12288;   // whose counts fit the routing kernel's shared memory
+constexpr int kMaxExperts = 12288;  // whose counts fit the routing kernel's shared memory
+
+constexpr bool is_built(int major) {
+  for (const int sm : {BLOCKFP8_BUILT_SMS}) {
+    if (sm == 10 * major) return true;
+  }
+  return false;
+}
+
+// A row has one of these, or neither if the library was built without its architecture.
+struct Launcher {
+  void (*dense)(const GemmProblem&, const Device&, const Allocate&, bool);
+  void (*grouped)(const ExpertsProblem&, const Device&, const Allocate&);
+};
+
+template <int kIndex>
+constexpr Launcher launcher() {
+  if constexpr (!is_built(kGemms[kIndex].arch)) {
+    return {};
+  } else if constexpr (kGemms[kIndex].work == kDense) {
+    return {&launch_gemm<kIndex>, nullptr};
+  } else {
+    return {nullptr, &launch_experts<kIndex>};
+  }
+}
 
 template <int... kIndex>
 constexpr auto launchers(std::integer_sequence<int, kIndex...>) {
-  return std::pair{std::array{&launch_gemm<kIndex>...}, std::array{&launch_experts<kIndex>...}};
+  return std::array{launcher<kIndex>()...};
 }
 constexpr auto kLaunchers = launchers(std::make_integer_sequence<int, kGemmCount>{});
 
+int attribute(cudaDeviceAttr which, int device) {
+  int value = 0;
+  const cudaError_t error = cudaDeviceGetAttribute(&value, which, device);
+  STD_TORCH_CHECK(error == cudaSuccess, cudaGetErrorString(error));
+  return value;
+}
+
 Device device_of(const Tensor& tensor) {
   const int index = tensor.get_device_index();
-  int sm_count = 0;
-  const cudaError_t error =
-      cudaDeviceGetAttribute(&sm_count, cudaDevAttrMultiProcessorCount, index);
-  STD_TORCH_CHECK(error == cudaSuccess, cudaGetErrorString(error));
   void* stream = nullptr;
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(index, &stream));
-  return {index, sm_count, static_cast<cudaStream_t>(stream)};
+  return {index, attribute(cudaDevAttrMultiProcessorCount, index),
+          static_cast<cudaStream_t>(stream)};
+}
+
+// Every GEMM is found through this, so none is launched on a GPU that it was not compiled for.
+Gpu gpu_of(const Device& device) {
+  const int major = attribute(cudaDevAttrComputeCapabilityMajor, device.index);
+  STD_TORCH_CHECK(is_built(major), "this library has no kernels for compute capability ", major);
+  const char* invariant = std::getenv("VLLM_BATCH_INVARIANT");
+  return {static_cast<Arch>(major), device.sm_count, invariant && std::atoi(invariant) != 0};
+}
+
+// The memory is held by `owner`. Once that is gone, torch reuses it only in the stream's order.
+Allocate allocator(const Tensor& beside, std::optional<Tensor>& owner) {
+  return [&](int64_t bytes) {
+    return owner.emplace(empty_beside(beside, {bytes}, ScalarType::Byte)).mutable_data_ptr();
+  };
 }
 
 void check_input(const Tensor& x) {
@@ -59,11 +103,12 @@ void check_operand(const Projection& weight, int64_t tokens) {
   check_aligned(weight.weight);
 }
 
-int gemm_named(const std::string& name) {
-  int index = 0;
-  while (index < kGemmCount && name != kGemms[index].name) ++index;
-  STD_TORCH_CHECK(index < kGemmCount, "cutlass has no variant named ", name);
-  return index;
+int gemm_named(Arch arch, Work work, const std::string& name) {
+  for (int index = 0; index < kGemmCount; ++index) {
+    const GemmConfig& gemm = kGemms[index];
+    if (gemm.arch == arch && gemm.work == work && name == gemm.name()) return index;
+  }
+  STD_TORCH_CHECK(false, "cutlass has no variant named ", name, " for this GPU");
 }
 
 Activations run_quantizer(const Tensor& x, int64_t lead, bool pow2) {
@@ -77,14 +122,17 @@ Activations run_quantizer(const Tensor& x, int64_t lead, bool pow2) {
 
 Tensor run_gemm(const Activations& input, const Tensor& weight, const Tensor& weight_scales,
                 const std::string& variant, bool follows_quantizer) {
-  const Projection projection =
-      check_weight(weight, weight_scales, input.codes, check_activations(input), kFeatureMultiple);
+  STD_TORCH_CHECK(input.codes.is_cuda(), "the codes must be on a GPU");
+  const DeviceGuard guard(input.codes.get_device_index());
+  const Device device = device_of(input.codes);
+  const Gpu gpu = gpu_of(device);
+  const Projection projection = check_weight(weight, weight_scales, input.codes,
+                                             check_activations(input), feature_multiple(gpu.arch));
   const int64_t tokens = input.codes.size(0), features = projection.features;
   check_operand(projection, tokens);
   check_aligned(input.codes.const_data_ptr());
   check_aligned(input.scales.const_data_ptr());
 
-  const DeviceGuard guard(weight.get_device_index());
   Tensor out = empty_beside(weight, {tokens, features}, ScalarType::BFloat16);
   if (out.numel() == 0) return out;
 
@@ -96,10 +144,10 @@ Tensor run_gemm(const Activations& input, const Tensor& weight, const Tensor& we
                             static_cast<int>(tokens),
                             static_cast<int>(features),
                             static_cast<int>(projection.depth())};
-  const Device device = device_of(weight);
-  const int index =
-      variant.empty() ? choose_gemm(tokens, features, device.sm_count) : gemm_named(variant);
-  kLaunchers.first[index](problem, device, follows_quantizer);
+  const int index = variant.empty() ? choose_dense(gpu, tokens, features, projection.groups)
+                                    : gemm_named(gpu.arch, kDense, variant);
+  std::optional<Tensor> workspace;
+  kLaunchers[index].dense(problem, device, allocator(weight, workspace), follows_quantizer);
   return out;
 }
 
@@ -141,32 +189,36 @@ Tensor experts(Tensor x, Tensor ids, Tensor weights, Tensor gate_up, Tensor gate
                int64_t chunk_tokens, std::string variant) {
   check_input(x);
   const DeviceGuard guard(x.get_device_index());
+  const Device device = device_of(x);
+  const Gpu gpu = gpu_of(device);
   const ExpertsCall call{x,    ids,         weights,    gate_up, gate_up_scales,
                          down, down_scales, activation, pow2,    chunk_tokens};
-  return call.in_chunks(kFeatureMultiple, [&](const ExpertsProblem& problem) {
+  return call.in_chunks(feature_multiple(gpu.arch), [&](const ExpertsProblem& problem) {
     STD_TORCH_CHECK(problem.experts <= kMaxExperts, "cutlass takes up to ", kMaxExperts,
                     " experts");
     check_operand(problem.gate_up, problem.routes());
     check_operand(problem.down, problem.routes());
-    const int index = variant.empty() ? choose_grouped_gemm(problem.routes(), problem.experts)
-                                      : gemm_named(variant);
-    Tensor scratch;
-    kLaunchers.second[index](problem, device_of(x), [&](int64_t bytes) {
-      scratch = empty_beside(x, {bytes}, ScalarType::Byte);
-      return scratch.mutable_data_ptr();
-    });
+    const int index = variant.empty() ? choose_grouped(gpu, problem.routes(), problem.experts)
+                                      : gemm_named(gpu.arch, kGrouped, variant);
+    std::optional<Tensor> scratch;
+    kLaunchers[index].grouped(problem, device, allocator(x, scratch));
   });
 }
 
-std::vector<std::string> variants() {
+std::vector<std::string> variants(int64_t major, bool grouped) {
   std::vector<std::string> names;
-  for (const GemmConfig& config : kGemms) names.emplace_back(config.name);
+  for (const GemmConfig& gemm : kGemms) {
+    const bool fits = gemm.arch == major && gemm.work == (grouped ? kGrouped : kDense);
+    if (fits && is_built(gemm.arch)) names.emplace_back(gemm.name());
+  }
   return names;
 }
 
 }  // namespace
 
-STABLE_TORCH_LIBRARY_FRAGMENT(blockfp8, library) { library.def("cutlass_variants() -> str[]"); }
+STABLE_TORCH_LIBRARY_FRAGMENT(blockfp8, library) {
+  library.def("cutlass_variants(int major, bool grouped) -> str[]");
+}
 
 STABLE_TORCH_LIBRARY_IMPL(blockfp8, CompositeExplicitAutograd, library) {
   library.impl("cutlass_variants", TORCH_BOX(&variants));

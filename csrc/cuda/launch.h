@@ -39,7 +39,8 @@ inline void check_launch(const char* kernel, cudaError_t error) {
 void launch_quantize(const QuantizeProblem& problem, cudaStream_t stream);
 // If our quantizer is the kernel before it on the stream, the GEMM may start while that runs.
 template <int kIndex>
-void launch_gemm(const GemmProblem& problem, const Device& device, bool follows_quantizer);
+void launch_gemm(const GemmProblem& problem, const Device& device, const Allocate& allocate,
+                 bool follows_quantizer);
 template <int kIndex>
 void launch_experts(const ExpertsProblem& problem, const Device& device, const Allocate& allocate);
 

@@ -12,11 +12,26 @@ if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
   endif()
 endif()
 
-# Without the "a", CUTLASS compiles its Hopper kernels to a body that only prints an error.
-set(CMAKE_CUDA_ARCHITECTURES 90a-real)
+set(CMAKE_CUDA_ARCHITECTURES OFF)  # compile_for sets them, target by target
 set(CMAKE_CUDA_STANDARD 17)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 enable_language(CUDA)
+
+# Without the suffix, CUTLASS compiles its kernels to a body that only prints an error. The "f"
+# takes in a whole family, such as sm103 and sm121.
+function(compile_for target)
+  foreach(sm IN LISTS ARGN)
+    if(sm STREQUAL 90)
+      set(code 90a)
+    elseif(sm MATCHES "^(100|120)$")
+      set(code ${sm}f)
+    else()
+      message(FATAL_ERROR "BLOCKFP8_ARCHITECTURES takes 90, 100 and 120, not ${sm}")
+    endif()
+    target_compile_options(${target} PRIVATE
+      $<$<COMPILE_LANGUAGE:CUDA>:--generate-code=arch=compute_${code},code=sm_${code}>)
+  endforeach()
+endfunction()
 
 # nvcc needs up to 4 GB for one CUTLASS kernel.
 cmake_host_system_information(RESULT free_megabytes QUERY AVAILABLE_PHYSICAL_MEMORY)
@@ -30,6 +45,4 @@ set(CMAKE_JOB_POOL_COMPILE nvcc)
 find_python_package(CUTLASS_DIR cutlass_library)
 add_library(cutlass INTERFACE)
 target_include_directories(cutlass SYSTEM INTERFACE ${CUTLASS_DIR}/source/include)
-# GDC compiles in the waits that make it safe to start a GEMM while its quantizer still runs.
-target_compile_definitions(cutlass INTERFACE CUTLASS_ENABLE_GDC_FOR_SM90)
 target_compile_options(cutlass INTERFACE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)

@@ -1,7 +1,6 @@
 """The CUDA code, with no GPU: the launchers' arguments and the quantizer's threads, on the host."""
 
 import ctypes
-import subprocess
 from ctypes import byref, c_bool, c_char_p, c_int, c_int64, c_void_p
 
 import pytest
@@ -10,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import blockfp8
-from blockfp8._native import library_path
 from blockfp8.backends.base import empty_activations
 from blockfp8.backends.cutlass import Cutlass
+from blockfp8.backends.reference import Reference
 from blockfp8.formats.fp8 import quantize
 from tests import oracle
 from tests.experts import batch, stacks, want
@@ -20,6 +19,8 @@ from tests.paths import NATIVE_TEST_BUILD
 from tests.targets import same_bits
 
 pytestmark = pytest.mark.slow  # they need `make cuda`
+
+GPU = torch.device("cuda")
 
 
 class QuantizeProblem(ctypes.Structure):
@@ -65,21 +66,33 @@ class ExpertsProblem(ctypes.Structure):
 @pytest.fixture(scope="module")
 def dry_run():
     library = ctypes.CDLL(NATIVE_TEST_BUILD / "libdry_run.so")
-    for name in [
-        "dry_run_gemm",
-        "dry_run_experts",
-        "gemm_name",
-        "chosen_gemm",
-        "chosen_grouped_gemm",
-    ]:
+    for name in "dry_run_gemm", "dry_run_experts", "gemm_name":
         getattr(library, name).restype = c_char_p
     return library
 
 
-@pytest.fixture(scope="module")
-def variants():
+@pytest.fixture
+def each_kernel(dry_run, monkeypatch):
+    """Yields the dense or grouped rows of the table, and meanwhile pretends to have their GPU."""
     assert Cutlass().load() is None
-    return Cutlass().variants(torch.device("cuda"))
+
+    def rows(grouped):
+        for index in range(dry_run.gemm_count()):
+            if dry_run.gemm_is_grouped(index) == grouped:
+                capability, name = (dry_run.gemm_major(index), 0), dry_run.gemm_name(index).decode()
+                monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _, c=capability: c)
+                assert name in Cutlass().variants(GPU)
+                assert Cutlass().has_experts_variant(name, GPU) or not grouped
+                yield index, (capability, name)
+
+    return rows
+
+
+def row_named(dry_run, major, name, grouped=False):
+    def describe(index):
+        return dry_run.gemm_major(index), dry_run.gemm_name(index), dry_run.gemm_is_grouped(index)
+
+    return list(map(describe, range(dry_run.gemm_count()))).index((major, name.encode(), grouped))
 
 
 def host_quantize(dry_run, x, lead, pow2):
@@ -133,14 +146,13 @@ def test_the_quantizer_keeps_nan_and_infinity(dry_run):
 @pytest.mark.parametrize(
     "shape", [(1, 1, 1), (3, 576, 300), (16, 129, 128), (33, 264, 520), (130, 136, 257)], ids=str
 )
-def test_every_launchers_arguments_compute_the_product(dry_run, variants, shape):
+def test_every_launchers_arguments_compute_the_product(dry_run, each_kernel, shape):
     tokens, features, depth = shape
     x = oracle.uneven(tokens, depth, torch.bfloat16)
     weight = quantize(oracle.uneven(features, depth), (128, 128), False)
-    operands = (*host_quantize(dry_run, x, 0, False), *Cutlass().pack(weight))
     want = oracle.linear(x, weight)
-    for index, name in enumerate(variants):
-        assert dry_run.gemm_name(index).decode() == name
+    for index, name in each_kernel(grouped=False):
+        operands = (*host_quantize(dry_run, x, 0, False), *Cutlass().pack(weight))
         out, complaint = host_gemm(dry_run, index, *operands)
         assert complaint is None, name
         assert oracle.error(out[1:-1, :features], want) <= 6e-3, name
@@ -174,25 +186,38 @@ def host_experts(dry_run, index, layer, x, ids, weights, activation, pow2, routi
     ],
 )
 def test_every_grouped_launchers_arguments_compute_the_experts(
-    dry_run, variants, experts, hidden, width, tokens, top_k, activation, pow2, routing_threads
+    dry_run,
+    each_kernel,
+    monkeypatch,
+    experts,
+    hidden,
+    width,
+    tokens,
+    top_k,
+    activation,
+    pow2,
+    routing_threads,
 ):
     weights = stacks(experts, hidden, width)
-    layer = blockfp8.Experts(*weights, backend="reference")  # which packs as cutlass does
     x, ids, routing_weights = batch(tokens, 2 * hidden, top_k, experts, torch.bfloat16)
     inputs = x[:, ::2], ids.int(), routing_weights
     expected = want(weights, *inputs, activation=activation, pow2=pow2)
-    for index in range(len(variants)):
+    for index, _ in each_kernel(grouped=True):
+        monkeypatch.setattr(Reference, "row_multiple", lambda _, gpu: Cutlass().row_multiple(gpu))
+        layer = blockfp8.Experts(*weights, backend="reference")  # which now packs as cutlass does
         got = host_experts(dry_run, index, layer, *inputs, activation, pow2, routing_threads)
         oracle.assert_experts_close(got, expected)
 
 
-def test_routes_with_no_expert(dry_run):
+@pytest.mark.parametrize("major", [9, 10, 12])
+def test_routes_with_no_expert(dry_run, major):
+    index = row_named(dry_run, major, "wide", grouped=True)
     layer = blockfp8.Experts(*stacks(3, 128, 128), backend="reference")
     x, ids, weights = batch(3, 128, 2, 3, torch.bfloat16)
     ids = torch.full_like(ids, -1, dtype=torch.int32)
-    assert not host_experts(dry_run, 0, layer, x, ids, weights, "silu", False, 32).any()
+    assert not host_experts(dry_run, index, layer, x, ids, weights, "silu", False, 32).any()
     ids[1, 1] = 3
-    got = host_experts(dry_run, 0, layer, x, ids, weights, "silu", False, 32)
+    got = host_experts(dry_run, index, layer, x, ids, weights, "silu", False, 32)
     assert got.isnan().all(dim=1).tolist() == [False, True, False]
 
 
@@ -208,33 +233,25 @@ def test_the_evaluator_notices_what_a_gpu_would_refuse(dry_run):
     assert b"misaligned" in complaint(8, 16)
     assert b"cannot implement" in complaint(0, 12)
     assert b"scale layouts" in complaint(0, 16, torch.ones(2, 1))
+    sixteen_rows = codes, scales, weight[: 16 * 128].view(16, 128), one
+    assert (
+        b"cannot implement" in host_gemm(dry_run, row_named(dry_run, 12, "wide"), *sixteen_rows)[1]
+    )
 
 
-@pytest.mark.parametrize(
-    ("tokens", "features", "name"),
-    [
-        (1, 7168, b"narrow"),
-        (16, 32768, b"narrow"),
-        (64, 2112, b"narrow"),
-        (64, 24576, b"medium"),
-        (4096, 7168, b"wide"),
-        (4097, 7168, b"wide"),
-    ],
-)
-def test_the_choice_of_kernel_on_132_sms(dry_run, tokens, features, name):
-    assert dry_run.chosen_gemm(tokens, features, 132) == name
+@pytest.mark.parametrize("shape", [(1, 2112, 7168), (128, 2112, 7168), (64, 7168, 16384)], ids=str)
+def test_stream_k_really_splits_where_it_is_chosen(dry_run, shape):
+    def workspace(name):
+        problem = GemmProblem(*[None] * 5, *shape)
+        return dry_run.dense_workspace_bytes(row_named(dry_run, 9, name), byref(problem))
+
+    assert workspace("stream-k") >= 17 * (32 * 128 * 4) and workspace("narrow") == 0
 
 
-def test_the_choice_of_grouped_kernel_follows_the_tokens_per_expert(dry_run):
-    chosen = [dry_run.chosen_grouped_gemm(8 * tokens, 256) for tokens in (1, 256, 1024, 4096)]
-    assert chosen == [b"narrow", b"narrow", b"medium", b"wide"]
-
-
-def test_the_library_holds_no_dry_run_and_needs_no_driver_to_load():
-    library = library_path("cuda")
-    assert b"dry_run" not in library.read_bytes()
-    needed = subprocess.check_output(["readelf", "--dynamic", library], text=True)
-    assert "libtorch_cuda" in needed and "libcuda.so" not in needed
+@pytest.mark.parametrize("capability", [(8, 9), (11, 0), (13, 0)])
+def test_other_gpus_are_declined(monkeypatch, capability):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    assert "for Hopper and Blackwell" in Cutlass().unsupported(GPU)
 
 
 @pytest.mark.parametrize("sm_count", [1, 132])

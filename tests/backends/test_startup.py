@@ -32,6 +32,7 @@ def test_each_kind_of_fault_is_found_and_hides_no_other_variant(monkeypatch):
     expected = {
         "misplaces scales": "over the limit",
         "rounds badly": "codes differ",
+        "misses the maximum": "tensor-wide quantizer: 1 of 1 scales differ",
         "skips a row": "the error is nan",
         "skips no route": "experts, uneven routing",
         "raises": "an illegal memory access",
@@ -42,7 +43,7 @@ def test_each_kind_of_fault_is_found_and_hides_no_other_variant(monkeypatch):
     assert [verdict.variant for verdict in faulty] == list(expected)
     for verdict in faulty:
         assert expected[verdict.variant] in verdict.fault
-    assert sound.fault is None and len(sound.errors) == 4
+    assert sound.fault is None and len(sound.errors) == 5
 
 
 def test_a_backend_that_fails_is_dropped_with_one_warning(choose_with, caplog):

@@ -6,8 +6,9 @@
 #include <utility>
 #include <vector>
 
-#include "cuda/experts_sm90.cuh"
-#include "cuda/gemm_sm90.cuh"
+#include "cuda/choice.h"
+#include "cuda/dense.cuh"
+#include "cuda/grouped.cuh"
 #include "cuda/quantize.cuh"
 #include "evaluate.cuh"
 
@@ -15,6 +16,8 @@ namespace blockfp8::cuda {
 namespace {
 
 using cute::make_shape, cute::make_tensor;
+
+constexpr Device kDevice{0, 132, nullptr};
 
 template <class Job>
 void run_slices(const Job& job) {
@@ -37,19 +40,20 @@ void run_slices(const Job& job) {
 
 template <int kIndex>
 const char* run_dense(const GemmProblem& problem, int64_t scale_count) {
-  using Kernel = typename GemmSm90<kIndex>::Kernel;
+  using Kernel = typename DenseGemm<kIndex>::Kernel;
   using Mainloop = typename Kernel::CollectiveMainloop;
-  const auto args = GemmSm90<kIndex>::arguments(problem);
+  const auto args = DenseGemm<kIndex>::arguments(problem, kDevice);
   if (!Kernel::can_implement(args)) return "CUTLASS cannot implement the problem";
-  if (Kernel::get_workspace_size(args) != 0) return "the launcher passes no workspace";
 
   const auto& in = args.mainloop;
-  const auto misaligned = [](const float* scales, auto layout) {
+  [[maybe_unused]] const auto misaligned = [](const float* scales, auto layout) {
     return !aligned_for_tma(scales, sizeof(float) * cute::stride<1, 1>(layout));
   };
-  if ((Mainloop::IsTmaLoadSFA && misaligned(in.ptr_SFA, in.layout_SFA)) ||
-      (Mainloop::IsTmaLoadSFB && misaligned(in.ptr_SFB, in.layout_SFB))) {
-    return "scales are misaligned";
+  if constexpr (kGemms[kIndex].arch == kSm90) {  // sm100 checks this itself, and sm120 needs none
+    if ((Mainloop::IsTmaLoadSFA && misaligned(in.ptr_SFA, in.layout_SFA)) ||
+        (Mainloop::IsTmaLoadSFB && misaligned(in.ptr_SFB, in.layout_SFB))) {
+      return "scales are misaligned";
+    }
   }
   // The kernel may read any scale within these layouts, whatever the problem's shape.
   if (cosize(in.layout_SFA) + cosize(in.layout_SFB) != scale_count) {
@@ -68,7 +72,17 @@ const char* run_dense(const GemmProblem& problem, int64_t scale_count) {
 template <class Kernel>
 const char* run_grouped(const typename Kernel::Arguments& args) {
   using ScaleConfig = typename Kernel::CollectiveMainloop::ScaleConfig;
-  if (!Kernel::can_implement(args)) return "CUTLASS cannot implement the problem";
+  // CUTLASS checks the groups' shapes only if the host has them, and it takes no empty ones then.
+  std::vector<cute::Shape<int, int, int>> shapes;
+  for (int i = 0; i < args.problem_shape.groups(); ++i) {
+    const auto shape = args.problem_shape.get_problem_shape(i);
+    if (cute::size(shape) != 0) shapes.push_back(shape);
+  }
+  auto with_shapes = args;
+  with_shapes.problem_shape = {int(shapes.size()), shapes.data(), shapes.data()};
+  if (!Kernel::can_implement(args) || !Kernel::can_implement(with_shapes)) {
+    return "CUTLASS cannot implement the problem";
+  }
   const auto& in = args.mainloop;
   const auto& out = args.epilogue;
   for (int i = 0; i < args.problem_shape.groups(); ++i) {
@@ -90,14 +104,14 @@ const char* run_grouped(const typename Kernel::Arguments& args) {
 
 template <int kIndex>
 const char* run_experts(const ExpertsProblem& problem, int threads) {
-  using Kernel = typename GroupedSm90<kIndex>::Kernel;
+  using Kernel = typename GroupedGemm<kIndex>::Kernel;
   Arena counter(nullptr);
-  ExpertsSm90<kIndex>(counter, problem);
+  GroupedLayer<kIndex>(counter, problem);
   const std::unique_ptr<void, decltype(&free)> memory(
       aligned_alloc(Arena::kAlignment, counter.used()), free);
   memset(memory.get(), 0xff, counter.used());  // NaN, in each of its types
   Arena arena(memory.get());
-  const ExpertsSm90<kIndex> layer(arena, problem);
+  const GroupedLayer<kIndex> layer(arena, problem);
 
   const Routing routing{problem, layer.scratch};
   std::vector<int32_t> counts(problem.experts, -1);
@@ -110,17 +124,39 @@ const char* run_experts(const ExpertsProblem& problem, int threads) {
   each_thread([&](int thread) { routing.place(thread, threads); });
 
   run_slices(ScatterJob{problem, layer.scratch});
-  if (const char* complaint = run_grouped<Kernel>(layer.gate_up.arguments())) return complaint;
+  if (const char* complaint = run_grouped<Kernel>(layer.gate_up.arguments(kDevice)))
+    return complaint;
   run_slices(ActivateJob{problem, layer.scratch});
-  if (const char* complaint = run_grouped<Kernel>(layer.down.arguments())) return complaint;
+  if (const char* complaint = run_grouped<Kernel>(layer.down.arguments(kDevice))) return complaint;
   const Combine combine{problem, layer.scratch};
   for (int64_t index = 0; index < combine.count(); ++index) combine.run(index);
   return nullptr;
 }
 
+template <int kIndex>
+int64_t workspace_bytes(const GemmProblem& problem) {
+  using Gemm = DenseGemm<kIndex>;
+  return Gemm::Kernel::get_workspace_size(Gemm::arguments(problem, kDevice));
+}
+
+struct DryRun {
+  const char* (*dense)(const GemmProblem&, int64_t);
+  int64_t (*workspace_bytes)(const GemmProblem&);
+  const char* (*experts)(const ExpertsProblem&, int);
+};
+
+template <int kIndex>
+constexpr DryRun dry_run() {
+  if constexpr (kGemms[kIndex].work == kDense) {
+    return {&run_dense<kIndex>, &workspace_bytes<kIndex>, nullptr};
+  } else {
+    return {nullptr, nullptr, &run_experts<kIndex>};
+  }
+}
+
 template <int... kIndex>
 constexpr auto dry_runs(std::integer_sequence<int, kIndex...>) {
-  return std::pair{std::array{&run_dense<kIndex>...}, std::array{&run_experts<kIndex>...}};
+  return std::array{dry_run<kIndex>()...};
 }
 constexpr auto kDryRuns = dry_runs(std::make_integer_sequence<int, kGemmCount>{});
 
@@ -129,24 +165,31 @@ constexpr auto kDryRuns = dry_runs(std::make_integer_sequence<int, kGemmCount>{}
 #pragma GCC visibility push(default)
 extern "C" {
 
-const char* gemm_name(int index) { return kGemms[index].name; }
+int gemm_count() { return kGemmCount; }
+int gemm_major(int index) { return kGemms[index].arch; }
+int gemm_is_grouped(int index) { return kGemms[index].work == kGrouped; }
+const char* gemm_name(int index) { return kGemms[index].name(); }
 
-const char* chosen_gemm(int tokens, int features, int sm_count) {
-  return kGemms[choose_gemm(tokens, features, sm_count)].name;
+int chosen_dense(int major, int sms, int invariant, int tokens, int features, int depth) {
+  return choose_dense({Arch(major), sms, bool(invariant)}, tokens, features, depth / kGroup);
 }
 
-const char* chosen_grouped_gemm(int routes, int experts) {
-  return kGemms[choose_grouped_gemm(routes, experts)].name;
+int chosen_grouped(int major, int sms, int invariant, int routes, int experts) {
+  return choose_grouped({Arch(major), sms, bool(invariant)}, routes, experts);
+}
+
+int dense_workspace_bytes(int index, const GemmProblem* problem) {
+  return kDryRuns[index].workspace_bytes(*problem);
 }
 
 void dry_run_quantize(const QuantizeProblem* problem) { run_slices(QuantizeJob{*problem}); }
 
 const char* dry_run_gemm(int index, const GemmProblem* problem, int64_t scale_count) {
-  return kDryRuns.first[index](*problem, scale_count);
+  return kDryRuns[index].dense(*problem, scale_count);
 }
 
 const char* dry_run_experts(int index, const ExpertsProblem* problem, int routing_threads) {
-  return kDryRuns.second[index](*problem, routing_threads);
+  return kDryRuns[index].experts(*problem, routing_threads);
 }
 }
 #pragma GCC visibility pop

@@ -82,9 +82,9 @@ def test_a_bad_id_or_input_spoils_its_own_token_only(backend, device):
 @each_backend
 def test_long_batches_run_in_chunks_that_fit_the_bound(backend, device, monkeypatch):
     weights = stacks(3, 128, 128, device)
+    monkeypatch.setattr(experts_module, "SCRATCH_BYTES", 5 * 2 * (128 * 2 + 384 * 2))
     layer = blockfp8.Experts(*weights, backend.name)
     inputs = batch(21, 128, 2, 3, finest_dtype(backend), device)
-    monkeypatch.setattr(experts_module, "SCRATCH_BYTES", 5 * 2 * (128 * 2 + 384 * 2))
     with torch.profiler.profile(record_shapes=True) as profile:
         y = layer(*inputs)
     [call] = (event for event in profile.events() if event.name.endswith("_experts"))

@@ -1,5 +1,6 @@
 """What a backend is: a way to pack a weight, and five torch ops that are opaque to compilers."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import ClassVar, NamedTuple
@@ -16,6 +17,11 @@ _LIBRARY = torch.library.Library("blockfp8", "FRAGMENT")
 def scale_pitch(tokens: int) -> int:
     """The length of a row of activation scales. Hopper's TMA reads multiples of 16 bytes."""
     return ceil_div(tokens, 4) * 4
+
+
+def is_batch_invariant() -> bool:
+    """vLLM's demand that no row's result depend on its batch. csrc/cuda reads it too."""
+    return bool(int(os.environ.get("VLLM_BATCH_INVARIANT", "0")))
 
 
 def empty_activations(x: Tensor, lead: int) -> tuple[Tensor, Tensor]:
@@ -161,7 +167,6 @@ class Backend(ABC):
     device_types: ClassVar[tuple[str, ...] | None] = None
     # Backends with the same packing can run each other's weights.
     packing: ClassVar[str] = "rows"
-    row_multiple: ClassVar[int] = 8
     # The most that its experts op holds for one activation: a code, and its share of the rest.
     scratch_bytes_per_activation: ClassVar[int] = 2
 
@@ -187,6 +192,13 @@ class Backend(ABC):
     def variants(self, device: torch.device) -> list[str]:
         """Every kernel that its ops can run on `device`."""
 
+    def has_experts_variant(self, variant: str, device: torch.device) -> bool:
+        return True
+
+    def row_multiple(self, device: torch.device) -> int:
+        """To which a weight's rows are padded."""
+        return 8
+
     def uses_fp8_tensor_cores(self, variant: str) -> bool:
         """These sum a group with fewer bits than float32 has."""
         return False
@@ -194,7 +206,7 @@ class Backend(ABC):
     def pack(self, weight: FP8Tensor) -> Packed:
         """Takes matrices in blocks of (128, 128), (1, 128) or (1, -1). May share their memory."""
         rows, columns = weight.values.shape[-2:]
-        extra_rows = -rows % self.row_multiple
+        extra_rows = -rows % self.row_multiple(weight.values.device)
         codes = weight.values.view(torch.uint8)
         if extra_rows or columns % GROUP:
             codes = pad(codes, (0, -columns % GROUP, 0, extra_rows))

@@ -17,7 +17,6 @@ class Cpu(Backend):
     ops = Ops(name)
     device_types = ("cpu",)
     packing = "panels"
-    row_multiple = PANEL
     scratch_bytes_per_activation = 6  # it also decodes them, to float32 at most
 
     def load(self) -> str | None:
@@ -25,6 +24,9 @@ class Cpu(Backend):
 
     def variants(self, device: torch.device) -> list[str]:
         return torch.ops.blockfp8.cpu_variants()
+
+    def row_multiple(self, device: torch.device) -> int:
+        return PANEL
 
     def pack(self, weight: FP8Tensor) -> Packed:
         codes, scales = super().pack(weight)

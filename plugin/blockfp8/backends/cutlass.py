@@ -4,7 +4,7 @@ import torch
 
 from blockfp8._native import load_library
 from blockfp8.backends.base import Backend, Ops
-from blockfp8.formats.fp8 import WEIGHT_BLOCK, Block
+from blockfp8.formats.fp8 import GROUP, WEIGHT_BLOCK, Block
 
 
 class Cutlass(Backend):
@@ -16,8 +16,10 @@ class Cutlass(Backend):
         if torch.version.hip:
             return "it needs an NVIDIA GPU"
         major, minor = torch.cuda.get_device_capability(device)
-        if (major, minor) != (9, 0):
-            return f"its kernels are for Hopper (sm90), and this GPU is sm{major}{minor}"
+        if major not in (9, 10, 12):
+            return f"its kernels are for Hopper and Blackwell, and this GPU is sm{major}{minor}"
+        if not self.load() and not self.variants(device):
+            return f"its library was built without sm{major}0; `make cuda` here builds that"
         return None
 
     def load(self) -> str | None:
@@ -31,7 +33,18 @@ class Cutlass(Backend):
         return None
 
     def variants(self, device: torch.device) -> list[str]:
-        return torch.ops.blockfp8.cutlass_variants()
+        return torch.ops.blockfp8.cutlass_variants(_major(device), grouped=False)
+
+    def has_experts_variant(self, variant: str, device: torch.device) -> bool:
+        return variant in torch.ops.blockfp8.cutlass_variants(_major(device), grouped=True)
+
+    def row_multiple(self, device: torch.device) -> int:
+        """As `feature_multiple` in csrc/cuda/gemm_table.h."""
+        return GROUP if _major(device) == 12 else super().row_multiple(device)
 
     def uses_fp8_tensor_cores(self, variant: str) -> bool:
         return True
+
+
+def _major(device: torch.device) -> int:
+    return torch.cuda.get_device_capability(device)[0]

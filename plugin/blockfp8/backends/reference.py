@@ -38,8 +38,7 @@ def _gemm(
     total = codes.new_zeros((tokens, features), dtype=torch.float32)
     for group in range(groups):
         a, b = (matrix.narrow(1, group * GROUP, GROUP).view(FP8) for matrix in (codes, weight))
-        with torch.autocast(codes.device.type, enabled=False):
-            product = a.float() @ b.float().T
+        product = (a.double() @ b.double().T).float()  # exact, so the batch cannot change it
         total += product * (scales[group, :tokens, None] * weight_scales[:, group])
     return total.to(dtype)
 

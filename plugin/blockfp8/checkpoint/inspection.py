@@ -53,10 +53,12 @@ def inspect_model(model: str, ranks: int) -> Inspection:
         blocks = {weight.name: WEIGHT_BLOCK for weight in quantized}
     is_half = (config.text.get("dtype") or config.text.get("torch_dtype")) == "float16"
 
+    device = local_devices()[0]
+
     @cache
     def backend(block: Block) -> Backend:
         dtype = torch.float16 if is_half else torch.bfloat16
-        return foresee(local_devices()[0], kernel_block([block]), dtype)
+        return foresee(device, kernel_block([block]), dtype)
 
     sizes: dict[tuple[str, str, str], dict[str, int]] = defaultdict(lambda: defaultdict(int))
     for weight in sorted(weights, key=lambda weight: _in_order(weight.module)):
@@ -68,7 +70,9 @@ def inspect_model(model: str, ranks: int) -> Inspection:
         checkpoint.scheme,
         checkpoint.size,
         layers=[Layers(*key, list(each), sum(each.values())) for key, each in sizes.items()],
-        ranks=rank_footprints(checkpoint, blocks, ranks, lambda block: backend(block).row_multiple),
+        ranks=rank_footprints(
+            checkpoint, blocks, ranks, lambda block: backend(block).row_multiple(device)
+        ),
         backends=sorted({backend(block).name for block in set(blocks.values()) or [WEIGHT_BLOCK]}),
         scales_checked=isinstance(checkpoint.files, Folder),
     )

@@ -20,24 +20,38 @@ class ExpertsRecipe:
 
     activation: str
     pow2: bool
+    chunk_routes: int  # 0 if there are no weights, as on a rank that has no block of them
 
-    def run(
-        self,
+    @classmethod
+    def of(
+        cls,
         backend: Backend,
-        x: Tensor,
-        ids: Tensor,
-        weights: Tensor,
+        dtype: torch.dtype,
         gate_up: Packed,
         down: Packed,
+        activation: str,
+        pow2: bool,
+    ) -> "ExpertsRecipe":
+        if not down.codes.numel():
+            return cls(activation, pow2, chunk_routes=0)
+        routes = SCRATCH_BYTES // scratch_bytes_per_route(backend, dtype, gate_up, down)
+        return cls(activation, pow2, max(1, routes))
+
+    def run(
+        self, backend: Backend, x: Tensor, ids: Tensor, weights: Tensor, *packed: Tensor
     ) -> Tensor:
-        if not (down.codes.numel() and ids.shape[1]):  # as on a rank that has no block of them
+        """`packed` are the codes and scales of gate_up, and then of down."""
+        top_k, hidden = ids.shape[1], x.shape[1]
+        if not (self.chunk_routes and top_k):
             return torch.zeros_like(x)
-        route_bytes = scratch_bytes_per_route(backend, x.dtype, gate_up, down)
-        y = backend.ops.experts(
-            *(x, ids.to(torch.int32).contiguous(), weights.float().contiguous(), *gate_up, *down),
-            *(self.activation, self.pow2, max(1, SCRATCH_BYTES // (route_bytes * ids.shape[1]))),
-        )
-        return y if y.shape[1] == x.shape[1] else y[:, : x.shape[1]].contiguous()
+        # Asking is several times quicker than a conversion that has nothing to do.
+        if ids.dtype != torch.int32 or not ids.is_contiguous():
+            ids = ids.int().contiguous()
+        if weights.dtype != torch.float32 or not weights.is_contiguous():
+            weights = weights.float().contiguous()
+        chunk_tokens = self.chunk_routes // top_k or 1
+        y = backend.ops.experts(x, ids, weights, *packed, self.activation, self.pow2, chunk_tokens)
+        return y if y.shape[1] == hidden else y[:, :hidden].contiguous()
 
 
 def scratch_bytes_per_route(
@@ -81,7 +95,11 @@ class Experts(nn.Module):
         best, self._backends = choose_for_dtypes(self.device, finest, dtype, backend)
         self.backend = best.name
         self.gate_up, self.down = best.pack(gate_up), best.pack(down)
-        self._recipe = ExpertsRecipe(activation, pow2)
+        self.activation = activation
+        self._recipes = {
+            each: ExpertsRecipe.of(runner, each, self.gate_up, self.down, activation, pow2)
+            for each, runner in self._backends.items()
+        }
 
     def forward(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
         """`x` is [..., hidden]; the others are [..., top_k]. An id of -1 is skipped.
@@ -102,13 +120,14 @@ class Experts(nn.Module):
         if topk_ids.dtype == torch.int64:  # so that narrowing cannot make a bad id a good one
             topk_ids = topk_ids.clamp(-2, self.num_experts)
         rows, ids, weights = (each[None].flatten(0, -2) for each in (x, topk_ids, topk_weights))
-        y = self._recipe.run(self._backends[x.dtype], rows, ids, weights, self.gate_up, self.down)
+        recipe, backend = self._recipes[x.dtype], self._backends[x.dtype]
+        y = recipe.run(backend, rows, ids, weights, *self.gate_up, *self.down)
         return y.reshape(x.shape)
 
     def extra_repr(self) -> str:
         return (
             f"num_experts={self.num_experts}, hidden_size={self.hidden_size}, width={self.width}, "
-            f"activation={self._recipe.activation!r}, backend={self.backend!r}"
+            f"activation={self.activation!r}, backend={self.backend!r}"
         )
 
 

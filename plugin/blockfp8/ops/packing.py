@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from blockfp8.backends.base import Backend, Packed
+from blockfp8.backends.base import Backend
 from blockfp8.formats.fp8 import FP8, GROUP, WEIGHT_BLOCK, Block, FP8Tensor
 from blockfp8.formats.grid import cover, kernel_block, repeat_scales, stack_rows
 
@@ -20,15 +20,22 @@ class Placement:
     outputs: tuple[tuple[int, int], ...]  # the runs of rows that are not padding
 
     def multiply(
-        self, backend: Backend, x: Tensor, packed: Packed, bias: Tensor | None, pow2: bool
+        self,
+        backend: Backend,
+        x: Tensor,
+        packed: tuple[Tensor, Tensor],
+        bias: Tensor | None,
+        pow2: bool,
     ) -> Tensor:
-        rows = x if x.dim() == 2 else x.reshape(-1, x.shape[-1])
-        y = backend.ops.linear(rows, packed.codes, packed.scales, self.lead, pow2)
-        if self.outputs != ((0, packed.codes.shape[0]),):
+        codes, scales = packed
+        is_flat = x.dim() == 2
+        rows = x if is_flat else x.reshape(-1, x.shape[-1])
+        y = backend.ops.linear(rows, codes, scales, self.lead, pow2)
+        if self.outputs != ((0, codes.shape[0]),):
             y = torch.cat([y[:, start:end] for start, end in self.outputs], dim=1)
         if bias is not None:
             y = y.add_(bias)
-        return y if x.dim() == 2 else y.view(*x.shape[:-1], y.shape[1])
+        return y if is_flat else y.view(*x.shape[:-1], y.shape[1])
 
 
 class Shard(NamedTuple):

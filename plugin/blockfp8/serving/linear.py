@@ -5,16 +5,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from vllm import envs
 from vllm.config import get_current_vllm_config
-from vllm.model_executor.layers.linear import LinearMethodBase
+from vllm.model_executor.layers.linear import LinearMethodBase, linear_batch_invariant
+from vllm.platforms import current_platform
 
-from blockfp8.backends.base import Packed
+from blockfp8.backends.triton.warmup import LinearWarmup, shapes_of
 from blockfp8.formats.fp8 import FP8, block_extent, grid_shape
 from blockfp8.ops.packing import Placement, Shard, join_shards
 from blockfp8.serving import summary, tensors
 from blockfp8.serving.backend import choose_backend
 from blockfp8.serving.linear_loader import SLICEABLE, LinearLoader
 from blockfp8.serving.source import Source
+from blockfp8.serving.warmup import register_warmup
 
 
 class BlockFp8LinearMethod(LinearMethodBase):
@@ -24,6 +27,9 @@ class BlockFp8LinearMethod(LinearMethodBase):
         self.placement = Placement(lead=0, outputs=())  # until the weights are packed
         # If some parts are unquantized: whether each run of outputs is, and its size.
         self.mixed_runs: tuple[tuple[bool, int], ...] = ()
+        self._unquantized_linear = torch.nn.functional.linear
+        if envs.VLLM_BATCH_INVARIANT and current_platform.is_cuda_alike():
+            self._unquantized_linear = linear_batch_invariant
 
     def create_weights(
         self,
@@ -82,14 +88,19 @@ class BlockFp8LinearMethod(LinearMethodBase):
             layer.unquantized_weight = tensors.packed_parameter(torch.cat(unquantized))
         weights = sum(shard.values.numel() for shard in shards)
         summary.record(layer, "linear", self.choice, weights, [packed])
+        sizes = shapes_of(packed), values.shape[1], placement.lead
+        if weights:
+            job = LinearWarmup(values.device, layer.params_dtype, self.pow2, *sizes)
+            register_warmup(self.backend, job)
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        packed = Packed(layer.weight, getattr(layer, self.scale_name))
+        parameters = layer._parameters  # reading them as attributes takes a slow path in Module
+        packed = parameters["weight"], parameters[self.scale_name]
         if not self.mixed_runs:
             return self.placement.multiply(self.backend, x, packed, bias, self.pow2)
 
-        rest = {True: torch.nn.functional.linear(x, layer.unquantized_weight)}
-        if packed.codes.shape[0]:
+        rest = {True: self._unquantized_linear(x, layer.unquantized_weight)}
+        if packed[0].shape[0]:
             rest[False] = self.placement.multiply(self.backend, x, packed, None, self.pow2)
         pieces = []
         for is_unquantized, size in self.mixed_runs:

@@ -8,13 +8,14 @@ from torch import Tensor
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 
-from blockfp8.backends.base import Packed
+from blockfp8.backends.triton.warmup import ExpertsWarmup, shapes_of
 from blockfp8.formats.fp8 import FP8, GATE_ACTIVATIONS, GROUP, FP8Tensor, grid_shape
 from blockfp8.ops.experts import ExpertsRecipe
 from blockfp8.serving import summary, tensors
 from blockfp8.serving.backend import choose_backend
 from blockfp8.serving.moe_loader import ExpertsLoader
 from blockfp8.serving.source import Source
+from blockfp8.serving.warmup import register_warmup
 
 
 class BlockFp8MoEMethod(FusedMoEMethodBase):
@@ -26,7 +27,6 @@ class BlockFp8MoEMethod(FusedMoEMethodBase):
             )
         self.source = source
         self.scale_names = f"w13_{source.scale_name}", f"w2_{source.scale_name}"
-        self.recipe = ExpertsRecipe(layer.activation.value, source.pow2)
 
     def create_weights(
         self,
@@ -77,6 +77,13 @@ class BlockFp8MoEMethod(FusedMoEMethodBase):
             setattr(layer, name, tensors.packed_parameter(data))
         weights = 3 * experts * hidden_size * own_width
         summary.record(layer, "MoE", self.choice, weights, [first, second])
+        dtype, activation, pow2 = layer.params_dtype, layer.activation.value, self.source.pow2
+        self.recipe = ExpertsRecipe.of(self.backend, dtype, first, second, activation, pow2)
+        self.has_all_experts = layer.expert_map is None
+        if weights:
+            shapes = shapes_of(first), shapes_of(second)
+            job = ExpertsWarmup(down.device, dtype, pow2, *shapes, hidden_size, activation)
+            register_warmup(self.backend, job)
 
     def apply(
         self,
@@ -87,14 +94,18 @@ class BlockFp8MoEMethod(FusedMoEMethodBase):
         shared_experts: Any = None,
         shared_experts_input: Tensor | None = None,
     ) -> Tensor:
-        if (expert_map := layer.expert_map) is not None:
+        if not self.has_all_experts:
             # The ids of padding tokens are already -1, which as an index would be the last expert.
-            topk_ids = torch.where(topk_ids < 0, topk_ids, expert_map[topk_ids])
+            topk_ids = torch.where(topk_ids < 0, topk_ids, layer.expert_map[topk_ids])
         if layer.apply_router_weight_on_input:
             x, topk_weights = x * topk_weights.to(x.dtype), torch.ones_like(topk_weights)
-        gate_up = Packed(layer.w13_weight, getattr(layer, self.scale_names[0]))
-        down = Packed(layer.w2_weight, getattr(layer, self.scale_names[1]))
-        return self.recipe.run(self.backend, x, topk_ids, topk_weights, gate_up, down)
+        parameters = layer._parameters  # reading them as attributes takes a slow path in Module
+        gate_up_scales, down_scales = self.scale_names
+        return self.recipe.run(
+            *(self.backend, x, topk_ids, topk_weights),
+            *(parameters["w13_weight"], parameters[gate_up_scales]),
+            *(parameters["w2_weight"], parameters[down_scales]),
+        )
 
 
 def _unsupported_features(layer: Any) -> Iterator[str]:

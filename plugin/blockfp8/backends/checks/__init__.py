@@ -10,10 +10,16 @@ from blockfp8.backends.checks.subject import Case, Subject
 def short_cases(subject: Subject) -> Iterator[Case]:
     """What the start-up check runs: few kernels to compile, and seconds to run."""
     yield from LinearChecks(*subject).short_cases()
-    yield from ExpertsChecks(*subject).short_cases()
+    if _has_experts(subject):
+        yield from ExpertsChecks(*subject).short_cases()
 
 
 def all_cases(subject: Subject) -> Iterator[Case]:
     yield from short_cases(subject)
     yield from LinearChecks(*subject).further_cases()
-    yield from ExpertsChecks(*subject).further_cases()
+    if _has_experts(subject):
+        yield from ExpertsChecks(*subject).further_cases()
+
+
+def _has_experts(subject: Subject) -> bool:
+    return subject.backend.has_experts_variant(subject.variant, subject.device)

@@ -54,6 +54,8 @@ class LinearChecks(Subject):
         if self.device.type == "cuda":
             # More tiles than SMs, so that persistent kernels come round again.
             yield self._product_case(1100, 4624, 384)
+            # Few tiles and a long depth, which stream-K and Triton split among SMs.
+            yield self._product_case(19, 300, 7200)
             yield Case("CUDA graph replay", self._graph_replay)
 
     def further_cases(self) -> Iterator[Case]:
@@ -83,6 +85,7 @@ class LinearChecks(Subject):
             long = torch.randn(1, 9_000_016, dtype=torch.bfloat16)
             yield Case("tensor-wide quantizer, long", partial(self._rows, long))
             yield Case("tensor-wide quantizer in a CUDA graph", self._rows_replay)
+        yield Case("the same bits twice", self._repeatable)
         yield Case("no tokens", self._no_tokens)
         yield Case("every code decodes exactly", self._every_code)
         yield Case("NaN and infinity stay in their rows", self._spoiled_rows)
@@ -119,9 +122,16 @@ class LinearChecks(Subject):
         placeholder.copy_(x)
         return _same_bits(replay(), Reference.ops.quantize_rows(x, False))
 
+    def _repeatable(self) -> float:
+        x, weight = self._problem(5, 136, 4200)
+        packed = self.pack(weight)
+        if not torch.equal(self._linear(x, packed), self._linear(x, packed)):
+            raise Fault("two runs on one input differ")
+        return 0.0
+
     def _no_tokens(self) -> float:
         x, weight = self._problem(0, 64, 256)
-        if (shape := self._linear(x, self.pack(weight)).shape) != (0, 64):
+        if (shape := self._linear(x, self.pack(weight)).shape)[0] or shape[1] < 64:
             raise Fault(f"the result has shape {tuple(shape)}")
         return 0.0
 
@@ -147,7 +157,7 @@ class LinearChecks(Subject):
         return self._error(got[sound], x[sound], weight)
 
     def _graph_replay(self) -> float:
-        x, weight = self._problem(3, 208, 1100)
+        x, weight = self._problem(3, 208, 4200)
         packed, placeholder = self.pack(weight), torch.zeros_like(x, device=self.device)
         replay = captured(partial(self._linear, placeholder, packed))
         errors = []

@@ -30,7 +30,8 @@ class Subject(NamedTuple):
     device: torch.device
 
     def pack(self, weight: FP8Tensor) -> Packed:
-        return Packed(*(tensor.to(self.device) for tensor in self.backend.pack(weight)))
+        values, scales = weight.values.to(self.device), weight.scales.to(self.device)
+        return self.backend.pack(FP8Tensor(values, scales, weight.block))
 
     def tolerance(self, dtype: torch.dtype) -> float:
         is_coarse = self.backend.uses_fp8_tensor_cores(self.variant)

@@ -1,6 +1,7 @@
 """The Triton kernels of a layer of experts. A route is one of a token's choices of expert.
 
 Activations stay in the order of their routes. Only a list of route numbers is sorted by expert.
+No kernel is specialised on `ids` or `weights`, since a later chunk of them may be misaligned.
 """
 
 import triton
@@ -9,7 +10,7 @@ import triton.language as tl
 from blockfp8.backends.triton.kernels import GROUP, multiply_tile, quantize_tile
 
 
-@triton.jit(do_not_specialize=["routes"])
+@triton.jit(do_not_specialize=["routes", "ids"])
 def sort_routes_kernel(
     ids: tl.tensor,
     sorted_routes: tl.tensor,
@@ -116,7 +117,7 @@ def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     return x * gate
 
 
-@triton.jit(do_not_specialize=["routes", "experts", "pitch"])
+@triton.jit(do_not_specialize=["routes", "experts", "pitch", "ids"])
 def activate_kernel(
     products: tl.tensor,
     ids: tl.tensor,
@@ -145,7 +146,7 @@ def activate_kernel(
     tl.store(codes + route[:, None] * width + column[None, :], tile_codes, mask=is_routed[:, None])
 
 
-@triton.jit(do_not_specialize=["experts", "top_k"])
+@triton.jit(do_not_specialize=["experts", "top_k", "ids", "weights"])
 def combine_kernel(
     products: tl.tensor,
     ids: tl.tensor,

@@ -1,17 +1,19 @@
 """Chooses a Triton kernel for a problem and launches it."""
 
 from functools import cache
+from itertools import count
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from blockfp8.backends.base import empty_activations
+from blockfp8.backends.base import empty_activations, is_batch_invariant
 from blockfp8.backends.triton.kernels import gemm_kernel, quantize_kernel, sum_splits_kernel
 from blockfp8.formats.fp8 import ceil_div
 
 QUANTIZE_TILE_TOKENS = 16
 SUM_TILE = 256
+MOST_NARROW_TOKENS = 32
 
 
 class Variant(NamedTuple):
@@ -21,6 +23,9 @@ class Variant(NamedTuple):
     tile_features: int
     warps: int
     stages: int
+
+    def tiles(self, tokens: int, features: int) -> int:
+        return ceil_div(tokens, self.tile_tokens) * ceil_div(features, self.tile_features)
 
     def constants(self) -> dict[str, int]:
         return {
@@ -45,27 +50,41 @@ VARIANTS = {
 class Gpu(NamedTuple):
     has_fp8_tensor_cores: bool
     sm_count: int
+    is_batch_invariant: bool = False  # then one kernel, with no split, serves every batch
 
 
 @cache
 def describe(device: torch.device) -> Gpu:
     if device.type == "cpu":  # the interpreter, which should take every path
-        return Gpu(has_fp8_tensor_cores=True, sm_count=4)
+        return Gpu(has_fp8_tensor_cores=True, sm_count=4, is_batch_invariant=is_batch_invariant())
     properties = torch.cuda.get_device_properties(device)
     has_fp8 = not torch.version.hip and (properties.major, properties.minor) >= (8, 9)
-    return Gpu(has_fp8, properties.multi_processor_count)
+    return Gpu(has_fp8, properties.multi_processor_count, is_batch_invariant())
 
 
 def choose_variant(gpu: Gpu, tokens: int, dtype: torch.dtype) -> str:
     # FP8 tensor cores sum too coarsely for a float32 result.
     operands = "fp8" if gpu.has_fp8_tensor_cores and dtype != torch.float32 else "fp16"
-    return f"{operands}-{'narrow' if tokens <= 32 else 'wide'}"
+    is_narrow = tokens <= MOST_NARROW_TOKENS and not gpu.is_batch_invariant
+    return f"{operands}-{'narrow' if is_narrow else 'wide'}"
 
 
 def choose_groups_per_split(gpu: Gpu, tiles: int, groups: int) -> int:
     """Splits the depth where the tiles alone would leave the GPU idle."""
     splits = max(1, min(2 * gpu.sm_count // tiles, groups // 4))
-    return ceil_div(groups, splits)
+    return groups if gpu.is_batch_invariant else ceil_div(groups, splits)
+
+
+def distinct_token_counts(gpu: Gpu, features: int, groups: int, dtype: torch.dtype) -> list[int]:
+    """One for each kernel that `gemm` can launch on a weight. Splitting changes its output type."""
+    counts: dict[tuple[Variant, bool], int] = {}
+    for tokens in count(1, 16):
+        config = VARIANTS[choose_variant(gpu, tokens, dtype)]
+        is_split = choose_groups_per_split(gpu, config.tiles(tokens, features), groups) < groups
+        counts.setdefault((config, is_split), tokens)
+        if tokens > MOST_NARROW_TOKENS and not is_split:
+            break
+    return list(counts.values())
 
 
 def quantize(x: Tensor, lead: int, pow2: bool, variant: str = "") -> tuple[Tensor, Tensor]:
@@ -96,7 +115,7 @@ def gemm(
 
     gpu = describe(codes.device)
     config = VARIANTS[variant or choose_variant(gpu, tokens, dtype)]
-    tiles = ceil_div(tokens, config.tile_tokens) * ceil_div(features, config.tile_features)
+    tiles = config.tiles(tokens, features)
     groups_per_split = choose_groups_per_split(gpu, tiles, groups)
     splits = ceil_div(groups, groups_per_split)
     partials = out if splits == 1 else out.new_empty((splits, *out.shape), dtype=torch.float32)

@@ -1,6 +1,6 @@
 // Instantiates the grouped kernel of row BLOCKFP8_GEMM_INDEX of the table, and launches a layer of
 // experts on it: six kernels, and nothing that the host waits for.
-#include "cuda/experts_sm90.cuh"
+#include "cuda/grouped.cuh"
 
 #include <cutlass/gemm/device/gemm_universal_adapter.h>
 
@@ -11,7 +11,7 @@ constexpr int kRouteThreads = 1024;
 
 template <int kIndex>
 __global__ void __launch_bounds__(kRouteThreads)
-    route(const Routing routing, const ExpertsSm90<kIndex> layer) {
+    route(const Routing routing, const GroupedLayer<kIndex> layer) {
   extern __shared__ int32_t counts[];
   routing.clear(counts, threadIdx.x, kRouteThreads);
   __syncthreads();
@@ -26,22 +26,16 @@ __global__ void __launch_bounds__(kRouteThreads)
 
 template <int kIndex>
 void launch_experts(const ExpertsProblem& problem, const Device& device, const Allocate& allocate) {
-  using Adapter = gemm::device::GemmUniversalAdapter<typename GroupedSm90<kIndex>::Kernel>;
-  const auto arguments = [&](const GroupedSm90<kIndex>& grouped) {
-    auto args = grouped.arguments();
-    args.hw_info = {device.index, device.sm_count};
-    return args;
-  };
-
+  using Adapter = gemm::device::GemmUniversalAdapter<typename GroupedGemm<kIndex>::Kernel>;
   Arena counter(nullptr);
-  const ExpertsSm90<kIndex> unplaced(counter, problem);
-  const int64_t workspace_bytes = Adapter::get_workspace_size(arguments(unplaced.down));
+  const GroupedLayer<kIndex> unplaced(counter, problem);
+  const int64_t workspace_bytes = Adapter::get_workspace_size(unplaced.down.arguments(device));
   Arena arena(allocate(counter.used() + 2 * round_up(workspace_bytes, Arena::kAlignment)));
-  const ExpertsSm90<kIndex> layer(arena, problem);
-  const auto multiply = [&](const GroupedSm90<kIndex>& grouped) {
+  const GroupedLayer<kIndex> layer(arena, problem);
+  const auto multiply = [&](const GroupedGemm<kIndex>& grouped) {
     void* workspace = arena.take<uint8_t>(workspace_bytes);  // each SM's TMA descriptors
     // Never started early: the grouped kernels do not wait for the kernel before them.
-    check_launch(kIndex, Adapter().run(arguments(grouped), workspace, device.stream));
+    check_launch(kIndex, Adapter().run(grouped.arguments(device), workspace, device.stream));
   };
 
   const size_t counts_bytes = problem.experts * sizeof(int32_t);

@@ -1,20 +1,20 @@
 // The arguments that a grouped GEMM is launched with. Those of each expert are made on the device.
 #pragma once
 
-#include "cuda/collective_sm90.cuh"
+#include "cuda/collective.cuh"
 #include "cuda/experts_steps.cuh"
 
 namespace blockfp8::cuda {
 
 template <int kIndex>
-class GroupedSm90 {
-  using Collective = CollectiveSm90<kIndex, Grouped>;
-  using ScaleConfig = typename Collective::ScaleConfig;
+class GroupedGemm {
+  using Parts = Collective<kIndex>;
+  using ScaleConfig = typename Parts::ScaleConfig;
 
  public:
-  using Kernel = typename Collective::Kernel;
+  using Kernel = typename Parts::Kernel;
 
-  GroupedSm90(Arena& arena, int experts, const Projection& projection, const SlotRows& rows)
+  GroupedGemm(Arena& arena, int experts, const Projection& projection, const SlotRows& rows)
       : experts_(experts), projection_(projection), rows_(rows) {
     const auto take = [&](auto*&... arrays) {
       ((arrays = arena.take<std::remove_reference_t<decltype(*arrays)>>(experts)), ...);
@@ -25,10 +25,10 @@ class GroupedSm90 {
 
   BLOCKFP8_HOST_DEVICE void describe(int64_t expert, int64_t first_slot, int slots) const {
     const int features = projection_.features, depth = projection_.depth();
-    const auto [m, n] = Collective::as_a_and_b(slots, features);
-    const auto [a, b] = Collective::template as_a_and_b<const uint8_t*>(
-        rows_.codes + first_slot * depth, projection_.weight_of(expert));
-    const auto [a_scales, b_scales] = Collective::template as_a_and_b<const float*>(
+    const auto [m, n] = Parts::as_a_and_b(slots, features);
+    const auto [a, b] = Parts::template as_a_and_b<const uint8_t*>(rows_.codes + first_slot * depth,
+                                                                   projection_.weight_of(expert));
+    const auto [a_scales, b_scales] = Parts::template as_a_and_b<const float*>(
         rows_.scales + first_slot * projection_.groups, projection_.scales_of(expert));
     shapes_[expert] = {m, n, depth};
     a_[expert] = reinterpret_cast<const Code*>(a);
@@ -39,10 +39,10 @@ class GroupedSm90 {
     a_scale_layouts_[expert] = ScaleConfig::tile_atom_to_shape_SFA(shapes_[expert]);
     b_scale_layouts_[expert] = ScaleConfig::tile_atom_to_shape_SFB(shapes_[expert]);
     d_[expert] = reinterpret_cast<Output*>(rows_.products + first_slot * features);
-    cute::get<Collective::kSwapped ? 1 : 0>(d_strides_[expert]) = features;
+    cute::get<Parts::kIsSwapped ? 1 : 0>(d_strides_[expert]) = features;
   }
 
-  BLOCKFP8_HOST_DEVICE typename Kernel::Arguments arguments() const {
+  typename Kernel::Arguments arguments(const Device& device) const {
     typename Kernel::Arguments args{};
     args.mode = gemm::GemmUniversalMode::kGrouped;
     args.problem_shape = {experts_, shapes_, /*host_problem_shapes=*/nullptr};
@@ -50,6 +50,7 @@ class GroupedSm90 {
                      a_scales_, a_scale_layouts_, b_scales_, b_scale_layouts_};
     args.epilogue.ptr_D = d_;
     args.epilogue.dC = args.epilogue.dD = d_strides_;
+    args.hw_info = {device.index, device.sm_count};
     return args;
   }
 
@@ -71,11 +72,11 @@ class GroupedSm90 {
 
 // Where everything of one call lies in its scratch memory.
 template <int kIndex>
-struct ExpertsSm90 {
+struct GroupedLayer {
   ExpertsScratch scratch;
-  GroupedSm90<kIndex> gate_up, down;
+  GroupedGemm<kIndex> gate_up, down;
 
-  ExpertsSm90(Arena& arena, const ExpertsProblem& p)
+  GroupedLayer(Arena& arena, const ExpertsProblem& p)
       : scratch(arena, p),
         gate_up(arena, p.experts, p.gate_up, scratch.gate_up),
         down(arena, p.experts, p.down, scratch.down) {}

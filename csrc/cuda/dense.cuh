@@ -1,0 +1,59 @@
+// The arguments that a dense GEMM is launched with.
+#pragma once
+
+#include "cuda/collective.cuh"
+
+namespace blockfp8::cuda {
+
+template <int kIndex>
+struct DenseGemm {
+  using Parts = Collective<kIndex>;
+  using Kernel = typename Parts::Kernel;
+  using ScaleConfig = typename Parts::ScaleConfig;
+
+  // That is, while the quantizer still runs. The cooperative kernel's cp.async warp does not wait
+  // for the kernel before it, as its TMA warp does, so it must load nothing that that one writes.
+  static constexpr bool may_start_early() {
+    constexpr GemmConfig kConfig = kGemms[kIndex];
+    if constexpr (kConfig.arch == kSm90 && kConfig.role != kStreamK) {
+      using Mainloop = typename Parts::Mainloop;
+      return kConfig.schedule == kPingpong ||
+             (Parts::kIsSwapped ? Mainloop::IsTmaLoadSFB : Mainloop::IsTmaLoadSFA);
+    }
+    return false;
+  }
+
+  static typename Kernel::Arguments arguments(const GemmProblem& p, const Device& device) {
+    const auto [m, n] = Parts::as_a_and_b(p.tokens, p.features);
+    const auto [a, b] = Parts::as_a_and_b(p.codes, p.weight);
+    const auto [a_scales, b_scales] = Parts::as_a_and_b(p.scales, p.weight_scales);
+    // Scale layouts are made for the padded token count, so any real one is aligned for TMA.
+    const auto [scale_m, scale_n] = Parts::as_a_and_b(int(scale_pitch(p.tokens)), p.features);
+    const auto scale_shape = cute::make_shape(scale_m, scale_n, p.depth, 1);
+    const auto code_stride = cute::make_stride(int64_t{p.depth}, cute::_1{}, int64_t{0});
+
+    typename Kernel::Arguments args{};
+    args.mode = gemm::GemmUniversalMode::kGemm;
+    args.problem_shape = {m, n, p.depth, 1};
+    args.mainloop = {reinterpret_cast<const Code*>(a),
+                     code_stride,
+                     reinterpret_cast<const Code*>(b),
+                     code_stride,
+                     a_scales,
+                     ScaleConfig::tile_atom_to_shape_SFA(scale_shape),
+                     b_scales,
+                     ScaleConfig::tile_atom_to_shape_SFB(scale_shape)};
+    args.epilogue.ptr_D = static_cast<Output*>(p.out);
+    cute::get<Parts::kIsSwapped ? 1 : 0>(args.epilogue.dD) = p.features;
+    args.hw_info = {device.index, device.sm_count};
+    if constexpr (kGemms[kIndex].role == kStreamK) {
+      auto& scheduler = args.scheduler;
+      // Left to itself, it would count its own small tiles, and split less often than we chose to.
+      scheduler.decomposition_mode = decltype(scheduler.decomposition_mode)::StreamK;
+      scheduler.reduction_mode = decltype(scheduler.reduction_mode)::Deterministic;
+    }
+    return args;
+  }
+};
+
+}  // namespace blockfp8::cuda

@@ -1,0 +1,67 @@
+"""Launches every kernel that a layer can come to need, so that none compiles during a request.
+
+Each job holds shapes only. Layers that are alike give equal jobs, and need only one of them run.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from blockfp8.backends.base import ExpertsChunk, Packed
+from blockfp8.backends.triton import experts, launch
+from blockfp8.formats.fp8 import GROUP
+
+Shapes = tuple[tuple[int, ...], tuple[int, ...]]  # of a packed weight's codes and scales
+
+
+def shapes_of(packed: Packed) -> Shapes:
+    return tuple(packed.codes.shape), tuple(packed.scales.shape)
+
+
+@dataclass(frozen=True)
+class LinearWarmup:
+    device: torch.device
+    dtype: torch.dtype
+    pow2: bool
+    weight: Shapes
+    columns: int
+    lead: int
+
+    def run(self) -> None:
+        codes = torch.zeros(self.weight[0], dtype=torch.uint8, device=self.device)
+        scales = codes.new_zeros(self.weight[1], dtype=torch.float32)
+        features, groups = len(codes), codes.shape[1] // GROUP
+        gpu = launch.describe(self.device)
+        for tokens in launch.distinct_token_counts(gpu, features, groups, self.dtype):
+            x = codes.new_zeros((tokens, self.columns), dtype=self.dtype)
+            launch.gemm(*launch.quantize(x, self.lead, self.pow2), codes, scales, self.dtype)
+
+
+@dataclass(frozen=True)
+class ExpertsWarmup:
+    device: torch.device
+    dtype: torch.dtype
+    pow2: bool
+    gate_up: Shapes
+    down: Shapes
+    hidden: int
+    activation: str
+
+    def run(self) -> None:
+        def unread(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+            return torch.zeros(1, dtype=dtype, device=self.device).expand(shape)
+
+        # With no route to any expert, no weight is read, and so none needs memory.
+        gate_up, down = (
+            Packed(unread(codes, torch.uint8), unread(scales, torch.float32))
+            for codes, scales in (self.gate_up, self.down)
+        )
+        x = torch.zeros(1, self.hidden, dtype=self.dtype, device=self.device)
+        ids = x.new_full((1, 1), -1, dtype=torch.int32)
+        weights = torch.zeros_like(ids, dtype=torch.float32)
+        out, gpu = x.new_empty((1, down.codes.shape[1])), launch.describe(self.device)
+        for tokens in 1, launch.MOST_NARROW_TOKENS + 1:
+            layer = gate_up, down, self.activation, self.pow2
+            variant = launch.choose_variant(gpu, tokens, self.dtype)
+            experts.run(ExpertsChunk(x, ids, weights, out, *layer, variant))

@@ -1,42 +1,83 @@
+import ctypes
 import json
+from dataclasses import replace
 
 import pytest
+import torch
 from typer.testing import CliRunner
 
-from blockfp8.cli import app
-from blockfp8.measure import bench_experts, bench_linear, bench_quantizers, peers, timing
+from blockfp8.backends.selection import local_devices
+from blockfp8.cli import app, bench_command
+from blockfp8.formats.fp8 import TENSOR_BLOCK
+from blockfp8.measure import timing
+from blockfp8.measure.bench import Contest, Entry, Measurement, Track
+from blockfp8.measure.bench_experts import ExpertsHeat
+from blockfp8.measure.bench_linear import LinearHeat
+from blockfp8.measure.bench_quantizers import QuantizerHeat
+from blockfp8.measure.ceiling import Ceiling
+from blockfp8.measure.peers import LINEAR_PEERS, LinearPeer
+
+DEVICE = local_devices()[0].type
 
 
-def test_the_report_is_consistent_and_survives_a_failing_peer(monkeypatch, tmp_path):
-    def broken(x):
-        raise RuntimeError("no kernel [for] this card")
+def raises(weight, effort):
+    raise ImportError("no kernel [for] this card")
 
-    for device in "cpu", "cuda":
-        monkeypatch.setitem(bench_linear.SHAPES, device, [(256, 384)])
-        monkeypatch.setitem(bench_linear.TOKEN_COUNTS, device, [1, 9])
-        monkeypatch.setitem(
-            bench_experts.LAYERS, device, [bench_experts.Layer("toy", 6, 256, 128, 1)]
-        )
-        monkeypatch.setitem(bench_experts.TOKEN_COUNTS, device, [1, 9])
-        monkeypatch.setitem(bench_quantizers.SHAPES, device, (64, 1024))
-    monkeypatch.setattr(peers, "ROTATION_BYTES", 1 << 20)
-    monkeypatch.setattr(timing, "ROUNDS", 1)
-    monkeypatch.setattr(
-        bench_linear, "peers", lambda weight: peers.peers(weight) | {"broken": broken}
-    )
+
+def crashes(weight, effort):
+    return lambda x: [lambda: ctypes.string_at(0)]
+
+
+@pytest.mark.slow
+def test_the_report_is_consistent_and_survives_rivals_that_fail(monkeypatch, tmp_path):
+    from tests.cli import test_bench as importable
+
+    peers = LINEAR_PEERS[DEVICE] | {
+        "alone": LINEAR_PEERS[DEVICE]["bf16"]._replace(is_gemm_alone=True)
+    }
+    peers |= {"broken": LinearPeer(importable.raises), "deadly": LinearPeer(importable.crashes)}
+    heats = [
+        LinearHeat(256, 384, [1, 9], peers),
+        LinearHeat(-1, 384, [1], peers),
+        ExpertsHeat("toy", 6, 256, 128, 1, [1, 9]),
+        QuantizerHeat(TENSOR_BLOCK, 64, 1024),
+    ]
+    monkeypatch.setattr(bench_command, "heats_for", lambda device: heats)
+    monkeypatch.setitem(timing.EFFORTS, DEVICE, timing.Effort(1 << 20, 0))
 
     result = CliRunner().invoke(app, ["bench", "--json", str(tmp_path / "report.json")])
     assert result.exit_code == 0, result.exception
     assert "broken could not run: no kernel [for] this card" in result.output
-    assert all(column in result.output for column in ("µs", "TFLOPS", "GB/s", "ceiling", "bf16"))
+    assert "deadly could not run: it crashed (Segmentation fault)" in result.output
+    assert "Linear, N=-1, K=384 could not run" in result.output
+    assert all(column in result.output for column in ("GEMM µs", "TFLOPS", "ceiling", "bf16"))
 
-    rows = json.loads((tmp_path / "report.json").read_text())["measurements"]
-    quantizers = {row["layer"]: row for row in rows if row["tokens"] == 64}
-    assert list(quantizers) == ["Quantizer, 1x128, K=1024", "Quantizer, tensor-wide, K=1024"]
-    assert all(row["speedups"]["copy"] > 0 for row in quantizers.values())
-    rows = [row for row in rows if row["layer"] not in quantizers]
+    *rows, quantizer = json.loads((tmp_path / "report.json").read_text())["measurements"]
+    assert quantizer["layer"] == "Quantizer, tensor-wide, K=1024" and quantizer["speedups"]["copy"]
+    rows = [row for row in rows if row["layer"] != quantizer["layer"]]
     assert {row["tokens"] for row in rows} == {1, 9}
     assert {row["layer"] for row in rows} == {"Linear, N=256, K=384", "Experts of toy"}
     for row in rows:  # both layers have as many weights for a token
         assert row["tflops"] * row["seconds"] == pytest.approx(2 * row["tokens"] * 256 * 384 / 1e12)
-        assert row["speedups"] and "broken" not in row["speedups"]
+        assert row["variant_seconds"] and not {"broken", "deadly"} & row["speedups"].keys()
+    ours, theirs = rows[0], rows[0]["peer_seconds"]
+    assert ours["speedups"]["bf16"] == theirs["bf16"] / ours["seconds"]
+    assert ours["speedups"]["alone"] == theirs["alone"] / ours["gemm_seconds"]
+
+
+def test_sound_variants_are_reported_when_the_chosen_one_is_barred():
+    def idle():
+        return [lambda: None]
+
+    barred = dict.fromkeys(["ours", "ours bad"], "it crashed")
+    track = Track(torch.device("cpu"), timing.Effort(0, 0), Ceiling(1, 1, 1), barred, print, {})
+    contest = Contest("toy", 1, 1, 1, {"ours": Entry(idle, {"bad": idle, "good": idle})}, {})
+    [row] = track.race(contest)
+    assert row.seconds is None and list(row.variant_seconds) == ["good"] and row.failures == barred
+    assert bench_command._faster_variant(row, noise=1.03).startswith("good in ")
+
+
+def test_a_variant_that_beats_the_choice_is_marked():
+    row = Measurement("", 1, "", 9, 0, 0, 0, 6, 0, 0, {}, {}, {"narrow": 6, "stream-k": 4}, {})
+    assert bench_command._faster_variant(row, noise=1.03) == "stream-k 1.50"
+    assert not bench_command._faster_variant(replace(row, gemm_seconds=4.1), noise=1.03)

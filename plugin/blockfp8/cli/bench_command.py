@@ -1,70 +1,90 @@
 from dataclasses import asdict
 from pathlib import Path
 
-from rich.console import Console
 from rich.table import Column, Table
 
 from blockfp8.backends.selection import local_devices
-from blockfp8.backends.startup import describe_device
+from blockfp8.backends.startup import describe_device, has_failed_before
+from blockfp8.cli.output import plain_console
 from blockfp8.cli.report import write_report
 from blockfp8.measure.bench import Measurement, backends_to_time
-from blockfp8.measure.bench_experts import LAYERS, bench_experts
-from blockfp8.measure.bench_linear import SHAPES, bench_linear
-from blockfp8.measure.bench_quantizers import QUANTIZERS, bench_quantizer
-from blockfp8.measure.peers import measure_ceiling
+from blockfp8.measure.ceiling import measure_ceiling
+from blockfp8.measure.schedule import Result, heats_for, run_heats
+from blockfp8.measure.timing import EFFORTS
 
 # Timings of one kernel differ by about this much from sample to sample.
-NOISE = 1.1
+NOISE = {"cpu": 1.1, "cuda": 1.03}
 
 
 def run(json_file: Path | None) -> int:
-    console = Console(markup=False, highlight=False)
-    if not console.is_terminal:
-        console.width = 120
-    device = local_devices()[0]
-    if not backends_to_time(device):
+    console, device = plain_console(), local_devices()[0]
+    if not (backends := backends_to_time(device)):
         console.print(f"There is nothing to time: only the reference backend works on {device}.")
         return 1
+    for backend in backends:
+        if has_failed_before(backend, device):
+            console.print(f"{backend.name} gives wrong results here; `blockfp8 verify` says where.")
 
+    effort = EFFORTS[device.type]
     with console.status("Measuring the ceiling"):
-        ceiling = measure_ceiling(device)
+        ceiling = measure_ceiling(device, effort)
     console.print(
         f"{describe_device(device)['device']}: torch reads {ceiling.bytes_per_second / 1e9:.1f} "
-        f"GB/s and multiplies at {ceiling.flops / 1e12:.3g} TFLOPS.\n"
-        "Our times include the quantizer. A ratio above 1 means that we are faster."
+        f"GB/s, copies {ceiling.copy_bytes_per_second / 1e9:.1f} GB/s and multiplies at "
+        f"{ceiling.flops / 1e12:.3g} TFLOPS.\nA ratio above 1 means that we are faster."
     )
-    measurements: list[Measurement] = []
-    for layer in (
-        *(bench_linear(shape, device, ceiling) for shape in SHAPES[device.type]),
-        *(bench_experts(experts, device, ceiling) for experts in LAYERS[device.type]),
-        *(bench_quantizer(name, device, ceiling) for name in QUANTIZERS),
-    ):
-        with console.status("Timing"):
-            rows = list(layer)
-        console.print(_table(rows))
-        for name, reason in {n: r for row in rows for n, r in row.failures.items()}.items():
-            console.print(f"{name} could not run: {reason}")
-        measurements += rows
+    results: list[Result] = []
+    said: set[str] = set()
+    with console.status("Timing"):
+        for result in run_heats(heats_for(device), device, effort, ceiling):
+            results.append(result)
+            if result.measurements:
+                console.print(_table(result.measurements, NOISE[device.type]), soft_wrap=False)
+            failures = {name: why for m in result.measurements for name, why in m.failures.items()}
+            failures |= {result.name: result.failure} if result.failure else {}
+            lines = {f"{name} could not run: {why}" for name, why in failures.items()}
+            for line in sorted(lines - said):
+                console.print(line)
+            said |= lines
     write_report(
-        json_file, "bench", ceiling=ceiling._asdict(), measurements=list(map(asdict, measurements))
+        *(json_file, "bench"),
+        ceiling=ceiling._asdict(),
+        measurements=[asdict(each) for result in results for each in result.measurements],
+        failures={result.name: result.failure for result in results if result.failure},
     )
-    return 0
+    return int(not any(each.seconds for result in results for each in result.measurements))
 
 
-def _table(rows: list[Measurement]) -> Table:
+def _table(rows: list[Measurement], noise: float) -> Table:
     peers = list(dict.fromkeys(name for row in rows for name in row.speedups))
-    headers = ["rows", "backend", "µs", "TFLOPS", "GB/s", "ceiling", *peers, "faster variant"]
+    alone = ["GEMM µs", "TFLOPS", "GB/s"] if any(row.gemm_seconds for row in rows) else []
+    headers = ["rows", "backend", "µs", "TFLOPS", "GB/s", "ceiling", *alone, *peers]
     table = Table(
-        *(Column(header, justify="right") for header in headers),
+        *(Column(header, justify="right") for header in (*headers, "faster variant")),
         title=f"\n{rows[0].layer}",
         box=None,
     )
     for row in rows:
-        variant, seconds = min(row.variant_seconds.items(), key=lambda item: item[1])
+        whole = _rates(row.seconds, row.tflops, row.gigabytes_per_second)
+        gemm = _rates(row.gemm_seconds, row.gemm_tflops, row.gemm_gigabytes_per_second)
+        ceiling = f"{row.of_ceiling:.2f}" if row.of_ceiling else ""
         table.add_row(
-            *(str(row.tokens), row.backend, f"{row.seconds * 1e6:.1f}", f"{row.tflops:.4g}"),
-            *(f"{row.gigabytes_per_second:.1f}", f"{row.of_ceiling:.2f}"),
+            *(str(row.tokens), row.backend, *whole, ceiling, *gemm[: len(alone)]),
             *(f"{row.speedups[name]:.2f}" if name in row.speedups else "" for name in peers),
-            f"{variant} {row.seconds / seconds:.2f}" if row.seconds > seconds * NOISE else "",
+            _faster_variant(row, noise),
         )
     return table
+
+
+def _rates(seconds: float | None, tflops: float | None, gigabytes: float | None) -> list[str]:
+    return [f"{seconds * 1e6:.1f}", f"{tflops:.4g}", f"{gigabytes:.1f}"] if seconds else [""] * 3
+
+
+def _faster_variant(row: Measurement, noise: float) -> str:
+    chosen = row.gemm_seconds or row.seconds
+    if not row.variant_seconds:
+        return ""
+    seconds, variant = min((seconds, name) for name, seconds in row.variant_seconds.items())
+    if not chosen:
+        return f"{variant} in {seconds * 1e6:.1f} µs"
+    return f"{variant} {chosen / seconds:.2f}" if chosen > seconds * noise else ""

@@ -1,29 +1,45 @@
 """Races our backends, and each of their variants, against peers on one problem."""
 
-from collections.abc import Callable, Iterator, Mapping
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
 
 from blockfp8.backends.base import Backend
-from blockfp8.backends.selection import BACKENDS, available_backends
-from blockfp8.measure.peers import Ceiling
-from blockfp8.measure.timing import Call, interleaved_medians, sampler
+from blockfp8.backends.selection import BACKENDS
+from blockfp8.backends.worker import first_line
+from blockfp8.measure.ceiling import Ceiling
+from blockfp8.measure.timing import Call, Effort, Sampler, interleaved_medians, sampler
+
+PEER_SETUP_SECONDS = 90  # DeepGEMM runs nvcc for nearly every shape and batch
+
+# Makes a call for every copy of the weights. Whatever it raises is a line in the report.
+Rival = Callable[[], Sequence[Call]]
 
 
-class Problem(NamedTuple):
+class Entry(NamedTuple):
+    """The ways to run one backend."""
+
+    whole: Rival  # from bfloat16 activations, on the kernel that it chooses
+    variants: dict[str, Rival]  # each kernel forced: for the GEMM alone, where that is timed
+    gemm: Rival | None = None  # from quantized activations, on the kernel that it chooses
+
+
+class Peer(NamedTuple):
+    rival: Rival
+    is_gemm_alone: bool = False
+
+
+class Contest(NamedTuple):
     layer: str
     tokens: int
     operations: int
     moved_bytes: int
-
-
-class Entry(NamedTuple):
-    """The ways to run one backend. Each has a call for every copy of the weights."""
-
-    module: list[Call]  # as users call it
-    variants: dict[str, list[Call]]  # its op, with each kernel forced
+    ours: dict[str, Entry]
+    peers: dict[str, Peer]
 
 
 @dataclass(frozen=True)
@@ -31,46 +47,94 @@ class Measurement:
     layer: str
     tokens: int
     backend: str
-    seconds: float
-    tflops: float
-    gigabytes_per_second: float
-    of_ceiling: float  # the roofline's time over ours
-    speedups: dict[str, float]  # each peer's time over ours
+    # None if the kernel that the backend chooses could not run, though another variant did.
+    seconds: float | None
+    tflops: float | None
+    gigabytes_per_second: float | None
+    of_ceiling: float | None  # the roofline's time over ours
+    # Without the quantizer, for linear layers.
+    gemm_seconds: float | None
+    gemm_tflops: float | None
+    gemm_gigabytes_per_second: float | None
+    speedups: dict[str, float]  # each peer's time over ours, for the same work
+    peer_seconds: dict[str, float]
     variant_seconds: dict[str, float]
-    failures: dict[str, str]  # peers that could not run
+    failures: dict[str, str]  # rivals that could not run
 
 
 def backends_to_time(device: torch.device) -> list[Backend]:
-    backends = [BACKENDS[name] for name in available_backends() if name != "reference"]
-    return [backend for backend in backends if backend.is_for(device)]
+    """Also those that fail their check, whose other variants may be sound."""
+    return [
+        backend
+        for backend in BACKENDS.values()
+        if backend.name != "reference" and backend.is_for(device)
+        if not (backend.unsupported(device) or backend.load())
+    ]
 
 
-def race(
-    problem: Problem,
-    ours: Mapping[str, Entry],
-    peers: Mapping[str, Callable[[], list[Call]]],
-    device: torch.device,
-    ceiling: Ceiling,
-) -> Iterator[Measurement]:
-    samplers, failures = {}, {}
-    for name, calls in peers.items():
-        try:
-            samplers[name] = sampler(calls(), device)
-        except (RuntimeError, ValueError) as error:
-            failures[name] = str(error).partition("\n")[0]
-    for name, entry in ours.items():
-        samplers[name] = sampler(entry.module, device)
-        samplers |= {f"{name} {v}": sampler(calls, device) for v, calls in entry.variants.items()}
-    seconds = interleaved_medians(samplers)
+@dataclass(frozen=True)
+class Track:
+    device: torch.device
+    effort: Effort
+    ceiling: Ceiling
+    barred: Mapping[str, str]  # rivals that have brought a process down, and how
+    announce: Callable[[str], None]  # is told whose kernels are about to run
+    setup_seconds: dict[str, float]  # that each peer has taken so far
 
-    for name, entry in ours.items():
-        own = seconds[name]
-        yield Measurement(
-            *(problem.layer, problem.tokens, name, own),
-            tflops=problem.operations / own / 1e12,
-            gigabytes_per_second=problem.moved_bytes / own / 1e9,
-            of_ceiling=ceiling.seconds(problem.moved_bytes, problem.operations) / own,
-            speedups={peer: seconds[peer] / own for peer in peers if peer in seconds},
-            variant_seconds={variant: seconds[f"{name} {variant}"] for variant in entry.variants},
+    def race(self, contest: Contest) -> Iterator[Measurement]:
+        rivals = {name: peer.rival for name, peer in contest.peers.items()}
+        for name, entry in contest.ours.items():
+            rivals |= {f"{name} {variant}": rival for variant, rival in entry.variants.items()}
+            rivals |= {name: entry.whole} | ({f"{name} GEMM": entry.gemm} if entry.gemm else {})
+        failures = {name: cause for name, cause in self.barred.items() if name in rivals}
+        for name in contest.peers:
+            if self.setup_seconds.get(name, 0) > PEER_SETUP_SECONDS:
+                failures[name] = f"it has used up its {PEER_SETUP_SECONDS} s for compiling"
+        samplers = {}
+        for name in (name for name in rivals if name not in failures):
+            self.announce(name)
+            start = time.monotonic()
+            try:
+                samplers[name] = partial(self._sample, name, sampler(rivals[name](), self.device))
+            except Exception as error:
+                if self.device.type == "cuda":
+                    torch.cuda.synchronize()  # raises if the context is lost, and we with it
+                failures[name] = first_line(error)
+            if self.device.type == "cuda":  # on a CPU, setting up is mostly running
+                self.setup_seconds[name] = (
+                    self.setup_seconds.get(name, 0) + time.monotonic() - start
+                )
+        seconds = interleaved_medians(samplers, self.effort.rival_seconds)
+        self.announce("")
+        for name in contest.ours:
+            yield self._measurement(contest, name, seconds, failures)
+
+    def _sample(self, name: str, sample: Sampler) -> float:
+        self.announce(name)
+        return sample()
+
+    def _measurement(
+        self, contest: Contest, name: str, seconds: dict[str, float], failures: dict[str, str]
+    ) -> Measurement:
+        own, gemm = seconds.get(name), seconds.get(f"{name} GEMM")
+        others = [other for other in (*contest.peers, *contest.ours) if other != name]
+        peer_seconds = {other: seconds[other] for other in others if other in seconds}
+        alone = {other for other, peer in contest.peers.items() if peer.is_gemm_alone}
+        variants = {variant: f"{name} {variant}" for variant in contest.ours[name].variants}
+        return Measurement(
+            *(contest.layer, contest.tokens, name, own),
+            tflops=own and contest.operations / own / 1e12,
+            gigabytes_per_second=own and contest.moved_bytes / own / 1e9,
+            of_ceiling=own and self.ceiling.seconds(contest.moved_bytes, contest.operations) / own,
+            gemm_seconds=gemm,
+            gemm_tflops=gemm and contest.operations / gemm / 1e12,
+            gemm_gigabytes_per_second=gemm and contest.moved_bytes / gemm / 1e9,
+            speedups={
+                other: theirs / (gemm if gemm and other in alone else own)
+                for other, theirs in peer_seconds.items()
+                if own
+            },
+            peer_seconds=peer_seconds,
+            variant_seconds={v: seconds[key] for v, key in variants.items() if key in seconds},
             failures=failures,
         )

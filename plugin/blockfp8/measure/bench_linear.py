@@ -1,66 +1,78 @@
-"""Times `Linear`, quantizer included, beside its peers."""
+"""The contests of linear layers, with and without the quantizer."""
 
-from collections.abc import Iterator
-from copy import copy
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from blockfp8.backends.base import Backend
-from blockfp8.measure.bench import Entry, Measurement, Problem, backends_to_time, race
-from blockfp8.measure.peers import Ceiling, copies, peers
-from blockfp8.ops import Linear, quantize
-
-# (features, depth). Those for GPUs are DeepSeek-V3's.
-SHAPES = {
-    "cpu": [(8192, 2048)],
-    "cuda": [(2112, 7168), (24576, 1536), (7168, 16384), (4096, 7168), (7168, 2048)],
-}
-TOKEN_COUNTS = {
-    "cpu": [1, 2, 3, 4, 5, 7, 8, 13, 16, 32, 64, 128, 256, 512],
-    "cuda": [1, 16, 64, 128, 512, 4096, 4097],
-}
+from blockfp8.backends.base import Backend, Packed
+from blockfp8.formats.fp8 import WEIGHT_BLOCK, quantize
+from blockfp8.measure.bench import Contest, Entry, Peer, backends_to_time
+from blockfp8.measure.peers import LINEAR_PEERS, LinearPeer
+from blockfp8.measure.timing import Call, Effort
 
 
-def bench_linear(
-    shape: tuple[int, int], device: torch.device, ceiling: Ceiling
-) -> Iterator[Measurement]:
-    torch.manual_seed(0)
-    features, depth = shape
-    weight = quantize(torch.randn(shape, device=device))
-    others = peers(weight)
-    layers = {
-        backend: _copies_of(Linear(weight, backend=backend.name, dtype=torch.bfloat16))
-        for backend in backends_to_time(device)
-    }
-    for tokens in TOKEN_COUNTS[device.type]:
-        x = torch.randn(tokens, depth, device=device, dtype=torch.bfloat16)
-        problem = Problem(
-            f"Linear, N={features}, K={depth}",
-            tokens,
-            operations=2 * tokens * features * depth,
-            moved_bytes=features * depth + 2 * tokens * (features + depth),
-        )
-        ours = {backend.name: _entry(backend, each, x) for backend, each in layers.items()}
-        peer_calls = {name: partial(peer, x) for name, peer in others.items()}
-        yield from race(problem, ours, peer_calls, device, ceiling)
+class LinearHeat(NamedTuple):
+    features: int
+    depth: int
+    token_counts: Sequence[int]
+    peers: Mapping[str, LinearPeer]
+
+    @property
+    def name(self) -> str:
+        return f"Linear, N={self.features}, K={self.depth}"
+
+    def contests(self, device: torch.device, effort: Effort) -> Iterator[Contest]:
+        features, depth = self.features, self.depth
+        weight = quantize(torch.randn(features, depth, device=device), WEIGHT_BLOCK, pow2=False)
+        others = {name: peer.on(weight, effort) for name, peer in self.peers.items()}
+        packed = {backend: backend.pack(weight) for backend in backends_to_time(device)}
+        copies = {
+            b: [Packed(c, p.scales) for c in effort.copies(p.codes)] for b, p in packed.items()
+        }
+        for tokens in self.token_counts:
+            x = torch.randn(tokens, depth, device=device, dtype=torch.bfloat16)
+            yield Contest(
+                self.name,
+                tokens,
+                operations=2 * tokens * features * depth,
+                moved_bytes=features * depth + 2 * tokens * (features + depth),
+                ours={backend.name: _entry(backend, each, x) for backend, each in copies.items()},
+                peers={
+                    name: Peer(partial(calls, x), self.peers[name].is_gemm_alone)
+                    for name, calls in others.items()
+                },
+            )
 
 
-def _copies_of(layer: Linear) -> list[Linear]:
-    layers = []
-    for codes in copies(layer.packed.codes):
-        layers.append(copy(layer))
-        layers[-1].packed = layer.packed._replace(codes=codes)
-    return layers
+def _entry(backend: Backend, weights: list[Packed], x: Tensor) -> Entry:
+    def gemm(variant: str) -> list[Call]:
+        quantized = backend.ops.quantize(x, 0, False)
+        return [partial(backend.ops.gemm, *quantized, *each, x.dtype, variant) for each in weights]
 
-
-def _entry(backend: Backend, layers: list[Linear], x: Tensor) -> Entry:
-    op = backend.ops.linear
     return Entry(
-        module=[partial(layer, x) for layer in layers],
-        variants={
-            variant: [partial(op, x, *layer.packed, 0, False, variant) for layer in layers]
-            for variant in backend.variants(x.device)
-        },
+        whole=lambda: [partial(backend.ops.linear, x, *each, 0, False) for each in weights],
+        variants={variant: partial(gemm, variant) for variant in backend.variants(x.device)},
+        gemm=partial(gemm, ""),
     )
+
+
+_DEEPSEEK_V3 = [
+    (7168, 16384),
+    (2112, 7168),
+    (24576, 1536),
+    (32768, 512),
+    (4096, 7168),
+    (7168, 2048),
+]
+_QWEN3_8B = [(6144, 4096), (4096, 4096), (24576, 4096), (4096, 12288)]
+_CPU_TOKENS = (1, 2, 3, 4, 5, 7, 8, 13, 16, 32, 64, 128, 256, 512)
+_GPU_TOKENS = (1, 16, 64, 128, 512, 4096, 4097)
+HEATS = {
+    "cpu": [LinearHeat(8192, 2048, _CPU_TOKENS, LINEAR_PEERS["cpu"])],
+    "cuda": [
+        LinearHeat(*shape, _GPU_TOKENS, LINEAR_PEERS["cuda"]) for shape in _DEEPSEEK_V3 + _QWEN3_8B
+    ],
+}

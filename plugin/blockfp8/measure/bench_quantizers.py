@@ -1,7 +1,8 @@
-"""Times the quantizers on a large input, beside a plain copy of it."""
+"""The contests of the quantizers, on a large input, beside a plain copy of it."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,40 +10,51 @@ from torch import Tensor
 from blockfp8.backends.base import Backend
 from blockfp8.formats import fp8
 from blockfp8.formats.fp8 import ACTIVATION_BLOCK, TENSOR_BLOCK, Block
-from blockfp8.measure.bench import Entry, Measurement, Problem, backends_to_time, race
-from blockfp8.measure.peers import Ceiling, copies
-from blockfp8.measure.timing import Call
-
-QUANTIZERS = {"1x128": ACTIVATION_BLOCK, "tensor-wide": TENSOR_BLOCK}
-SHAPES = {"cpu": (1024, 7168), "cuda": (8192, 7168)}
+from blockfp8.measure.bench import Contest, Entry, Peer, Rival, backends_to_time
+from blockfp8.measure.timing import Effort
 
 
-def bench_quantizer(name: str, device: torch.device, ceiling: Ceiling) -> Iterator[Measurement]:
-    torch.manual_seed(0)
-    block, (rows, columns) = QUANTIZERS[name], SHAPES[device.type]
-    inputs = copies(torch.randn(rows, columns, device=device, dtype=torch.bfloat16))
+class QuantizerHeat(NamedTuple):
+    block: Block
+    rows: int
+    columns: int
 
-    def calls(function: Callable[..., object], *arguments: object) -> list[Call]:
-        return [partial(function, *arguments, x) for x in inputs]
+    @property
+    def name(self) -> str:
+        kind = "tensor-wide" if self.block == TENSOR_BLOCK else "1x128"
+        return f"Quantizer, {kind}, K={self.columns}"
 
-    ours = {
-        backend.name: Entry(
-            module=calls(_quantize, backend, "", block),
-            variants={v: calls(_quantize, backend, v, block) for v in backend.variants(device)},
+    def contests(self, device: torch.device, effort: Effort) -> Iterator[Contest]:
+        block, rows, columns = self
+        inputs = effort.copies(torch.randn(rows, columns, device=device, dtype=torch.bfloat16))
+
+        def rival(function: Callable[..., object], *arguments: object) -> Rival:
+            return lambda: [partial(function, *arguments, x) for x in inputs]
+
+        reads = 2 if block == TENSOR_BLOCK else 1
+        yield Contest(
+            self.name,
+            rows,
+            operations=0,
+            moved_bytes=rows * columns * (reads * inputs[0].itemsize + 1),
+            ours={
+                backend.name: Entry(rival(_quantize, backend, block), variants={})
+                for backend in backends_to_time(device)
+            },
+            peers={
+                "copy": Peer(rival(torch.empty_like(inputs[0]).copy_)),
+                "torch ops": Peer(rival(lambda x: fp8.quantize(x, block, pow2=False))),
+            },
         )
-        for backend in backends_to_time(device)
-    }
-    peers = {
-        "copy": lambda: calls(torch.empty_like(inputs[0]).copy_),
-        "torch ops": lambda: calls(lambda x: fp8.quantize(x, block, pow2=False)),
-    }
-    reads = 2 if block == TENSOR_BLOCK else 1
-    moved_bytes = rows * columns * (reads * inputs[0].itemsize + 1)
-    problem = Problem(f"Quantizer, {name}, K={columns}", rows, 0, moved_bytes)
-    yield from race(problem, ours, peers, device, ceiling)
 
 
-def _quantize(backend: Backend, variant: str, block: Block, x: Tensor) -> object:
+def _quantize(backend: Backend, block: Block, x: Tensor) -> object:
     if block == TENSOR_BLOCK:
-        return backend.ops.quantize_rows(x.view(1, -1), False, variant)
-    return backend.ops.quantize(x, 0, False, variant)
+        return backend.ops.quantize_rows(x.view(1, -1), False)
+    return backend.ops.quantize(x, 0, False)
+
+
+HEATS = {
+    device: [QuantizerHeat(block, rows, 7168) for block in (ACTIVATION_BLOCK, TENSOR_BLOCK)]
+    for device, rows in [("cpu", 1024), ("cuda", 8192)]
+}

@@ -1,7 +1,7 @@
-"""What else could run a linear layer on this device, and what the device can do at best."""
+"""What else could run a linear layer on this device."""
 
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from typing import NamedTuple
 
 import torch
@@ -9,32 +9,26 @@ from torch import Tensor
 from torch.nn.functional import linear, pad
 
 from blockfp8.formats import fp8
-from blockfp8.formats.fp8 import ACTIVATION_BLOCK, FP8, FP8Tensor, ceil_div
-from blockfp8.measure.timing import Call, interleaved_medians, sampler
-
-# Several times the last cache of a CPU or a GPU, so that no weight is still there at its next turn.
-ROTATION_BYTES = 512 << 20
+from blockfp8.formats.fp8 import ACTIVATION_BLOCK, FP8Tensor
+from blockfp8.measure import vllm_peers
+from blockfp8.measure.timing import Call, Effort
 
 # Given the activations, one call for each copy of the weight.
-Rival = Callable[[Tensor], list[Call]]
+Calls = Callable[[Tensor], Sequence[Call]]
 
 
-def copies(weight: Tensor) -> list[Tensor]:
-    return [weight.clone() for _ in range(max(2, ceil_div(ROTATION_BYTES, weight.nbytes)))]
+class LinearPeer(NamedTuple):
+    prepare: Callable[[FP8Tensor, Effort], Calls]
+    is_gemm_alone: bool = False  # it is timed on activations that are already quantized
+
+    def on(self, weight: FP8Tensor, effort: Effort) -> Calls:
+        """Prepares at the first use, which is where a failure is caught."""
+        prepared = cache(partial(self.prepare, weight, effort))
+        return lambda x: prepared()(x)
 
 
-def peers(weight: FP8Tensor) -> dict[str, Rival]:
-    if weight.values.is_cuda:
-        return {"bf16": _matmul(weight, torch.bfloat16), "cublas fp8": _cublas_fp8(weight)}
-    return {
-        "bf16": _matmul(weight, torch.bfloat16),
-        "float32": _matmul(weight, torch.float32),
-        "torch.sum": _read(weight),
-    }
-
-
-def _matmul(weight: FP8Tensor, dtype: torch.dtype) -> Rival:
-    weights = copies(weight.dequantize().to(dtype))
+def _matmul(dtype: torch.dtype, weight: FP8Tensor, effort: Effort) -> Calls:
+    weights = effort.copies(weight.dequantize().to(dtype))
 
     def calls(x: Tensor) -> list[Call]:
         x = x.to(dtype)
@@ -43,15 +37,15 @@ def _matmul(weight: FP8Tensor, dtype: torch.dtype) -> Rival:
     return calls
 
 
-def _read(weight: FP8Tensor) -> Rival:
+def _read(weight: FP8Tensor, effort: Effort) -> Calls:
     """Only reads as many bytes as the weight has."""
-    buffers = copies(torch.randn(weight.values.numel() // 4))
+    buffers = effort.copies(torch.randn(weight.values.numel() // 4))
     return lambda x: [partial(torch.sum, buffer) for buffer in buffers]
 
 
-def _cublas_fp8(weight: FP8Tensor) -> Rival:
-    """cuBLASLt's block-scaled GEMM, on activations that are already quantized."""
-    weights = copies(weight.values)
+def _cublas_fp8(weight: FP8Tensor, effort: Effort) -> Calls:
+    """cuBLASLt's block-scaled GEMM."""
+    weights = effort.copies(weight.values)
     groups = weight.scales.shape[1]
     weight_scales = pad(weight.scales, (0, -groups % 4))[:, :groups].T
 
@@ -64,27 +58,18 @@ def _cublas_fp8(weight: FP8Tensor) -> Rival:
     return calls
 
 
-class Ceiling(NamedTuple):
-    bytes_per_second: float
-    flops: float
-
-    def seconds(self, moved_bytes: int, operations: int) -> float:
-        return max(moved_bytes / self.bytes_per_second, operations / self.flops)
-
-
-def measure_ceiling(device: torch.device) -> Ceiling:
-    """The rates of torch.sum over a large buffer, and of torch's fastest large square matmul."""
-    size = 8192 if device.type == "cuda" else 1024
-    buffer = torch.randn(4 * ROTATION_BYTES // 4, device=device)
-    a, b = torch.randn(2, size, size, device=device)
-    products: dict[str, Call] = {"bf16": partial(linear, a.bfloat16(), b.bfloat16())}
-    if device.type == "cpu":
-        products["float32"] = partial(linear, a, b)
-    elif not torch.version.hip and torch.cuda.get_device_capability(device) >= (8, 9):
-        one = torch.ones((), device=device)
-        products["fp8"] = partial(
-            torch._scaled_mm, a.to(FP8), b.to(FP8).T, one, one, out_dtype=torch.bfloat16
-        )
-    calls: dict[str, Call] = {"read": partial(torch.sum, buffer), **products}
-    seconds = interleaved_medians({name: sampler([call], device) for name, call in calls.items()})
-    return Ceiling(buffer.nbytes / seconds.pop("read"), 2 * size**3 / min(seconds.values()))
+_BF16 = LinearPeer(partial(_matmul, torch.bfloat16))
+LINEAR_PEERS = {
+    "cpu": {
+        "bf16": _BF16,
+        "float32": LinearPeer(partial(_matmul, torch.float32)),
+        "torch.sum": LinearPeer(_read),
+    },
+    "cuda": {
+        "bf16": _BF16,
+        "cublas fp8": LinearPeer(_cublas_fp8, is_gemm_alone=True),
+        "vllm cutlass": LinearPeer(vllm_peers.cutlass, is_gemm_alone=True),
+        "deepgemm": LinearPeer(vllm_peers.deep_gemm, is_gemm_alone=True),
+        "marlin": LinearPeer(vllm_peers.marlin),
+    },
+}

@@ -5,16 +5,30 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from itertools import cycle, islice
 from statistics import median
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
+
+from blockfp8.formats.fp8 import ceil_div
 
 Call = Callable[[], object]
 Sampler = Callable[[], float]  # seconds a call
 
-ROUNDS = 41
+LEAST_ROUNDS, MOST_ROUNDS = 3, 41
 SAMPLE_SECONDS = 0.02
-# A rival stops after this much time and three rounds: the slowest are a hundred times slower.
-RIVAL_SECONDS = 1.5
+
+
+class Effort(NamedTuple):
+    rotation_bytes: int  # of copies of a weight, so that none is still in a cache at its next turn
+    rival_seconds: float  # after which a rival stops: the slowest are a hundred times slower
+
+    def copies(self, weight: Tensor) -> list[Tensor]:
+        return [weight.clone() for _ in range(max(2, ceil_div(self.rotation_bytes, weight.nbytes)))]
+
+
+# Several times the last cache of any CPU or GPU. A GPU's own clock needs few samples.
+EFFORTS = {"cpu": Effort(512 << 20, 1.5), "cuda": Effort(512 << 20, 0.02)}
 
 
 def sampler(calls: Sequence[Call], device: torch.device) -> Sampler:
@@ -22,15 +36,15 @@ def sampler(calls: Sequence[Call], device: torch.device) -> Sampler:
     return _graph_sampler(calls) if device.type == "cuda" else _clock_sampler(calls)
 
 
-def interleaved_medians(samplers: Mapping[str, Sampler]) -> dict[str, float]:
+def interleaved_medians(samplers: Mapping[str, Sampler], rival_seconds: float) -> dict[str, float]:
     samples: dict[str, list[float]] = {name: [] for name in samplers}
     spent = dict.fromkeys(samplers, 0.0)
-    for round_number in range(ROUNDS):
+    for round_number in range(MOST_ROUNDS):
         # A rival's time depends a little on who ran before it.
         for name, sample in random.Random(round_number).sample(
             list(samplers.items()), len(samplers)
         ):
-            if round_number < 3 or spent[name] < RIVAL_SECONDS:
+            if round_number < LEAST_ROUNDS or spent[name] < rival_seconds:
                 start = time.perf_counter()
                 samples[name].append(sample())
                 spent[name] += time.perf_counter() - start
@@ -66,5 +80,7 @@ def _graph_sampler(calls: Sequence[Call]) -> Sampler:
         end.record()
         end.synchronize()
         return start.elapsed_time(end) / 1e3 / len(calls)
+
+    torch.cuda.synchronize()  # so that a fault shows while it is known whose it is
 
     return sample

@@ -14,7 +14,7 @@ from tests.serving.cuda_stand_in.models import TOKENS, VOCABULARY
 
 pytestmark = pytest.mark.slow  # they need `make cuda`
 
-CARDS = [(90, "cutlass"), (89, "triton"), (80, "triton")]
+CARDS = [(90, "cutlass"), (120, "cutlass"), (89, "triton")]
 
 # The calls that two layers make. Attention is skipped, and with it MLA's kv_b_proj.
 CALLS = {
@@ -63,6 +63,19 @@ def test_every_quantized_layer_runs_on_the_cards_backend(report, sm, backend, ki
 @pytest.mark.parametrize(("sm", "backend"), CARDS)
 def test_only_the_chosen_backend_has_its_startup_check_and_only_once(report, sm, backend):
     assert report(sm)["checked"] == [backend]
+
+
+@pytest.mark.parametrize(("sm", "backend"), CARDS)
+def test_vllms_warm_up_runs_one_job_for_each_shape_on_triton(report, sm, backend):
+    jobs = report(sm)["runs"]["qwen3_moe:blockfp8"]["warmed"]
+    assert sorted(jobs) == ["ExpertsWarmup", "LinearWarmup", "LinearWarmup"] * (backend == "triton")
+
+
+def test_benchs_peers_reach_vllms_kernels(report):
+    peers = report(90)["peers"]
+    assert "_C::cutlass_scaled_mm" in peers["cutlass"]
+    assert any("marlin_gemm" in op for op in peers["marlin"])
+    assert "vllm::fused_experts" in peers["fused_moe"]
 
 
 def test_without_the_flag_vllm_uses_its_own_fp8(report):

@@ -1,6 +1,6 @@
 import pytest
 
-from blockfp8.checkpoint.roles import is_worth_quantizing
+from blockfp8.checkpoint.roles import is_embedding_or_head, is_linear_layer, is_worth_quantizing
 
 
 @pytest.mark.parametrize(
@@ -37,3 +37,11 @@ def test_the_language_models_layers_are_quantized_at_load(module):
 )
 def test_routers_and_towers_are_not(module):
     assert not is_worth_quantizing(module)
+
+
+def test_which_matrices_are_linear_layers():
+    layers = ["layers.0.attention.wq", "model.layers.0.linear_attn.in_proj_qkv", "h.1.mlp.fc1"]
+    others = ["model.embed_tokens", "output", "model.layers.61.eh_proj", "model.layers.0.q_norm"]
+    assert all(map(is_linear_layer, layers)) and not any(map(is_linear_layer, others))
+    assert is_embedding_or_head("model.layers.61.embed_tokens")
+    assert not is_embedding_or_head("embed_vision.embedding_projection")

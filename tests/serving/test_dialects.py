@@ -13,6 +13,7 @@ from tests.checkpoint.forms import (
     Form,
     edit_config,
     edit_tensors,
+    modelopt,
     quantize_folder,
     read_tensors,
 )
@@ -40,6 +41,15 @@ def test_each_form_with_linear_layers_and_experts(tmp_path, name, log):
         assert_same_model(llm, want)
     notes = {record for record in log.records if "the checkpoint asks for" in record.getMessage()}
     assert len(notes) == (form.block != (128, 128) or "weight only" in name)
+
+
+def test_modelopts_wish_for_an_fp8_kv_cache_does_not_stop_a_cpu(tmp_path):
+    config = modelopt("FP8")
+    config["quantization"]["kv_cache_quant_algo"] = "FP8"
+    want = prepare(random_model("llama"), tmp_path, SCALAR.but(config=config))
+    edit_tensors(tmp_path, {f"{ATTENTION}.{x}_proj.{x}_scale": torch.tensor(0.1) for x in "kv"})
+    with ours(tmp_path) as llm:
+        assert_same_model(llm, want)
 
 
 def test_scales_per_channel_on_two_ranks(tmp_path):

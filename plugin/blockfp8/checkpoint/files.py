@@ -122,7 +122,9 @@ class Hub(Files):
     def __init__(self, repository: str, revision: str | None) -> None:
         self.repository = repository
         with self._reaching():
-            info = huggingface_hub.model_info(repository, revision=revision, files_metadata=True)
+            info = huggingface_hub.model_info(
+                repository, revision=revision, files_metadata=True, timeout=30
+            )
         self.revision = info.sha
         self._sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
         self.names = set(self._sizes)

@@ -4,7 +4,7 @@ import re
 
 _ROUTER = re.compile(r"\.(gate|gate\.wg|router(\.\w+)?|shared_expert_gate)$")
 _EMBEDDING_OR_HEAD = re.compile(
-    r"(^|\.)(\w*embed\w*|wte|wpe|lm_head|shared_head\.head|relative_attention_bias)$|^output$"
+    r"(^|\.)(\w*embed(?!\w*proj)\w*|wte|wpe|lm_head|shared_head\.head|relative_attention_bias)$|^output$"
 )
 # A word in the name of an encoder of images or sound, or of its bridge to the language model.
 _IMAGE_OR_SOUND = re.compile(

@@ -3,8 +3,10 @@
 import os
 from typing import TYPE_CHECKING
 
+from vllm.logger import init_logger
 from vllm.platforms import CpuArchEnum
 from vllm.platforms.cpu import CpuPlatform
+from vllm.utils.torch_utils import resolve_kv_cache_dtype_string
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 from blockfp8.host.ops import register_ops
@@ -12,6 +14,9 @@ from blockfp8.host.ops import register_ops
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
     from vllm.v1.attention.selector import AttentionSelectorConfig
+
+# vLLM prints only the loggers under its own name.
+logger = init_logger(f"vllm.{__name__}")
 
 HOST_ATTN = AttentionBackendEnum.register(
     "HOST_ATTN", "blockfp8.host.attention.HostAttentionBackend"
@@ -64,6 +69,14 @@ class HostPlatform(CpuPlatform):
         parallel = vllm_config.parallel_config
         if parallel.worker_cls == "auto":
             parallel.worker_cls = "blockfp8.host.worker.HostWorker"
+
+        cache = vllm_config.cache_config
+        checkpoints_wish = resolve_kv_cache_dtype_string("auto", vllm_config.model_config)
+        if checkpoints_wish != "auto" and cache.cache_dtype == checkpoints_wish:
+            logger.info(
+                "The host platform has no %s KV cache, so it stays unquantized.", checkpoints_wish
+            )
+            cache.cache_dtype = "auto"
 
         executor = parallel.distributed_executor_backend
         _AnyCpuPlatform.check_and_update_config(vllm_config)

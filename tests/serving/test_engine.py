@@ -124,6 +124,7 @@ def test_without_the_flag_vllm_keeps_its_own_method(tmp_path):
 def test_an_fp8_output_head_is_refused(tmp_path):
     def quantize_head(tensors):
         tensors["lm_head.weight"] = tensors["lm_head.weight"].to(torch.float8_e4m3fn)
+        tensors["lm_head.weight_scale_inv"] = torch.ones(2, 2)
 
     save_fp8(random_model("qwen3"), tmp_path, edit=quantize_head)
     with pytest.raises(ValueError, match=r"lm_head\.weight is quantized"), ours(tmp_path):

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 from vllm.logger import init_logger
 from vllm.platforms import CpuArchEnum
 from vllm.platforms.cpu import CpuPlatform
-from vllm.utils.torch_utils import resolve_kv_cache_dtype_string
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 from blockfp8.host.ops import register_ops
@@ -66,6 +65,9 @@ class HostPlatform(CpuPlatform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
+        # Importing this asks for the platform, which is not there until this module has loaded.
+        from vllm.utils.torch_utils import resolve_kv_cache_dtype_string
+
         parallel = vllm_config.parallel_config
         if parallel.worker_cls == "auto":
             parallel.worker_cls = "blockfp8.host.worker.HostWorker"

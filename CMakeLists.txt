@@ -33,6 +33,14 @@ endfunction()
 
 find_python_package(TORCH_DIR torch)
 
+# Error messages hold __FILE__, and a library should not say where it was built.
+function(shorten_paths folder name)
+  set(option -fmacro-prefix-map=${folder}=${name})
+  add_compile_options("$<IF:$<COMPILE_LANGUAGE:CUDA>,-Xcompiler=${option},${option}>")
+endfunction()
+shorten_paths(${PROJECT_SOURCE_DIR} blockfp8)
+shorten_paths(${TORCH_DIR} torch)
+
 # Only torch's stable ABI is used, so one build loads into torch 2.10 and every later release.
 function(use_torch target)
   target_compile_definitions(${target} PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)

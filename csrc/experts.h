@@ -39,14 +39,15 @@ struct Projection {
 // A route is one of a token's choices of expert. Sorted by expert, each route has a slot.
 constexpr int32_t kSkipped = -1;  // as an id, and as the slot of a route with no expert
 
-struct ExpertsProblem {
+template <class Weight>
+struct ExpertsProblemOf {
   const void* x;  // [tokens, columns], strided
   int64_t tokens, columns, row_stride, column_stride;
   const int32_t* ids;    // [tokens, top_k]
   const float* weights;  // [tokens, top_k]
   int64_t top_k, experts;
-  Projection gate_up;  // the gate's rows, then as many of up's: down.depth() each
-  Projection down;
+  Weight gate_up;  // the gate's rows, then as many of up's: down.depth() each
+  Weight down;
   Activation activation;
   bool pow2;
   void* out;  // [tokens, down.features]
@@ -59,5 +60,7 @@ struct ExpertsProblem {
     return ids[route] == kSkipped ? 0.0f : NAN;
   }
 };
+
+using ExpertsProblem = ExpertsProblemOf<Projection>;
 
 }  // namespace blockfp8

@@ -38,9 +38,10 @@ struct ExpertsCall {
   bool pow2;
   int64_t chunk_tokens;
 
-  // Calls `run` on each chunk of tokens, and returns the result that they fill.
-  template <class Run>
-  Tensor in_chunks(int64_t feature_multiple, Run run) const {
+  // Calls `run` on each chunk of tokens, and returns the result that they fill. `first` and
+  // `second` are gate_up and down, already checked.
+  template <class Weight, class Run>
+  Tensor in_chunks(const Weight& first, const Weight& second, Run run) const {
     STD_TORCH_CHECK(x.dim() == 2, "x must be a matrix");
     check_tensor("ids", ids, 2, ScalarType::Int, x);
     check_tensor("weights", weights, 2, ScalarType::Float, x);
@@ -50,17 +51,14 @@ struct ExpertsCall {
     STD_TORCH_CHECK(top_k > 0 && chunk_tokens > 0 &&
                         chunk_tokens <= std::numeric_limits<int32_t>::max() / top_k,
                     "a chunk must hold at least one route and fewer than 2^31");
-    const Projection first =
-        check_projection("gate_up", gate_up, gate_up_scales, x, feature_multiple);
-    const Projection second = check_projection("down", down, down_scales, x, feature_multiple);
-    STD_TORCH_CHECK(first.groups == ceil_div(x.size(1), kGroup) &&
+    STD_TORCH_CHECK(first.depth() == round_up(x.size(1), kGroup) &&
                         first.features == 2 * second.depth() && down.size(0) == gate_up.size(0),
                     "x, gate_up and down do not fit each other");
 
     Tensor out = empty_beside(x, {tokens, second.features}, x.scalar_type());
     const int64_t element = x.element_size();
     for (int64_t token = 0; token < tokens; token += chunk_tokens) {
-      run(ExpertsProblem{
+      run(ExpertsProblemOf<Weight>{
           static_cast<const char*>(x.const_data_ptr()) + token * x.stride(0) * element,
           std::min(chunk_tokens, tokens - token), x.size(1), x.stride(0), x.stride(1),
           ids.const_data_ptr<int32_t>() + token * top_k,

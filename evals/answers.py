@@ -11,7 +11,7 @@ from typing import Any
 
 import blockfp8
 from evals.drift import predict
-from evals.server import serve
+from evals.server import QUANTIZED, serve
 
 CACHE = Path(__file__).parents[1] / "build/gsm8k"
 FILTERS = ("strict-match", "flexible-extract")
@@ -91,7 +91,10 @@ def _fingerprint(model: str, args: Sequence[str], data: Path | None) -> str:
     inputs = [file for folder in (Path(model), data) if folder for file in sorted(folder.glob("*"))]
     stamps = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in inputs]
     digest = hashlib.sha256(json.dumps([model, list(args), packages, stamps]).encode())
-    for file in sorted(Path(blockfp8.__file__).parent.rglob("*.*")):
-        if file.suffix in (".py", ".so"):
+    package = Path(blockfp8.__file__).parent
+    for file in sorted(package.rglob("*.*")):
+        # Without our flag, only the host platform has a part in the answers.
+        is_used = QUANTIZED[1] in args or "host" in file.relative_to(package).parts[0]
+        if is_used and file.suffix in (".py", ".so"):
             digest.update(file.read_bytes())
     return digest.hexdigest()[:16]

@@ -15,15 +15,19 @@ def main() -> int:
     parser = command.parser(__doc__)
     parser.add_argument("--limit", type=command.positive, help="ask only the first questions")
     parser.add_argument("--data", type=Path, help="a folder with train.jsonl and test.jsonl")
+    parser.add_argument("--baseline", help="for a converted model, the one it was made from")
     options, engine_args = parser.parse_known_args()
     for split in ("train", "test") if options.data else ():
         if not (options.data / f"{split}.jsonl").is_file():
             parser.error(f"{options.data} has no {split}.jsonl")
 
     sides = {}
-    for name, flag in ("blockfp8", QUANTIZED), ("baseline", ()):
-        print(f"Serving {options.model}: {name}", file=sys.stderr)
-        sides[name] = collect(options.model, [*engine_args, *flag], options.data, options.limit)
+    for name, model, flag in [
+        ("blockfp8", options.model, QUANTIZED),
+        ("baseline", options.baseline or options.model, ()),
+    ]:
+        print(f"Serving {model}: {name}", file=sys.stderr)
+        sides[name] = collect(model, [*engine_args, *flag], options.data, options.limit)
     baseline, ours = sides["baseline"], sides["blockfp8"]
     assert baseline["prompts"] == ours["prompts"], "the two sides were asked different questions"
     scores = {name: compare(baseline["correct"][name], ours["correct"][name]) for name in FILTERS}

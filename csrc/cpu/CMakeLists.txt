@@ -5,11 +5,13 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set_source_files_properties(avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
   # GCC 12 warns about the deliberately undefined vectors in its own AVX-512 headers.
   set_source_files_properties(avx512.cpp PROPERTIES COMPILE_OPTIONS
-    "-mfma;-mf16c;-mavx512f;-mavx512bw;-mavx512vl;-mavx512vbmi;-mavx512bf16;-Wno-uninitialized;-Wno-maybe-uninitialized")
+    "-mfma;-mf16c;-mavx512f;-mavx512bw;-mavx512vl;-mavx512vbmi;-mavx512vnni;-mavx512bf16;-Wno-uninitialized;-Wno-maybe-uninitialized")
 endif()
 target_include_directories(cpu_kernels SYSTEM PUBLIC ${TORCH_DIR}/include)
 # Lets the compiler vectorise selects. No result changes: only floating-point traps are given up.
 target_compile_options(cpu_kernels PUBLIC -fno-trapping-math)
 
-add_torch_library(cpu bindings.cpp blocks.cpp layers.cpp)
+add_torch_library(cpu bindings.cpp blocks.cpp layers.cpp q3k_search.cpp)
+# Fused multiply-adds would give other bytes on other CPUs.
+set_source_files_properties(q3k_search.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
 target_link_libraries(cpu PRIVATE cpu_kernels)

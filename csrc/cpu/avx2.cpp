@@ -10,6 +10,7 @@ struct Avx2 {
   using Decoded = __m128i;  // eight float16
   using Operand = float;
   static constexpr int kLanes = 8;
+  static constexpr bool kDecodesInRegisters = false;
   static constexpr int kSteps = 2;
   static constexpr float kWeightDivisor = 256;  // float16's exponent bias is 15, e4m3's 7
 
@@ -31,6 +32,24 @@ struct Avx2 {
   static __m256 broadcast(const Operand* operand) { return _mm256_set1_ps(*operand); }
   static Sums accumulate(Sums sums, __m256 weights, __m256 activation) {
     return _mm256_fmadd_ps(weights, activation, sums);
+  }
+
+  using Words = uint32_t __attribute__((vector_size(32)));
+
+  static Words multiplier(Words scales) { return (scales & 0xffff) | scales << 16; }
+
+  static Words scaled_dot(const Words* quants, const q3k::Run& run, Words multiplier) {
+    __m256i sums = _mm256_set1_epi32(run.offset);
+    BLOCKFP8_UNROLL for (int i = 0; i < q3k::kRunWords; ++i) {
+      const __m256i pairs =
+          _mm256_maddubs_epi16(__m256i(quants[i]), _mm256_set1_epi32(run.codes[i]));
+      sums = _mm256_add_epi16(sums, pairs);
+    }
+    return Words(_mm256_madd_epi16(sums, __m256i(multiplier)));
+  }
+
+  static Sums widen(const uint16_t* halves) {
+    return _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(halves)));
   }
 };
 

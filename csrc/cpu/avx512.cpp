@@ -30,6 +30,7 @@ struct Avx512 {
   using Decoded = __m512i;  // sixteen pairs of bfloat16, which holds every code exactly
   using Operand = BFloat16;
   static constexpr int kLanes = 16;
+  static constexpr bool kDecodesInRegisters = true;
   static constexpr int kSteps = 1;
   static constexpr float kWeightDivisor = 1;
 
@@ -58,6 +59,25 @@ struct Avx512 {
   }
   static Sums accumulate(Sums sums, __m512i weights, __m512i activations) {
     return _mm512_dpbf16_ps(sums, (__m512bh)weights, (__m512bh)activations);
+  }
+
+  using Words = uint32_t __attribute__((vector_size(64)));
+
+  // A run's sum fits a word's low half, and multiplying halves is quicker than multiplying words.
+  static Words multiplier(Words scales) { return scales & 0xffff; }
+
+  static Words scaled_dot(const Words* quants, const q3k::Run& run, Words multiplier) {
+    __m512i sums = _mm512_set1_epi32(run.offset);
+    BLOCKFP8_UNROLL for (int i = 0; i < q3k::kRunWords; ++i) {
+      sums = _mm512_dpbusd_epi32(sums, __m512i(quants[i]), _mm512_set1_epi32(run.codes[i]));
+    }
+    return Words(_mm512_madd_epi16(sums, __m512i(multiplier)));
+  }
+
+  static Sums widen(const uint16_t* halves) {
+    __m256i bits;
+    memcpy(&bits, halves, sizeof(bits));
+    return _mm512_cvtph_ps(bits);
   }
 };
 

@@ -4,6 +4,7 @@
 
 #include "cpu/blocks.h"
 #include "cpu/layers.h"
+#include "cpu/q3k_search.h"
 #include "experts_op.h"
 #include "rows_op.h"
 
@@ -21,7 +22,8 @@ const std::vector<Variant>& supported_variants() {
     std::vector<Variant> found;
 #ifdef __x86_64__
     if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vbmi") &&
-        __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) {
+        __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
+        __builtin_cpu_supports("avx512vnni")) {
       found.push_back({"avx512", &kAvx512});
     }
     // Every CPU with these two has F16C, which older compilers cannot ask for.
@@ -63,6 +65,39 @@ Projection check_operand(const Tensor& weight, const Tensor& scales, const Tenso
   const Projection projection = check_weight(weight, scales, input, groups, kPanel);
   check_scales(projection);
   return projection;
+}
+
+// Packed Q3_K is told from FP8 by the dtype of its scales.
+bool is_q3k(const Tensor& scales) { return scales.scalar_type() == ScalarType::Half; }
+
+q3k::Projection check_q3k(const Tensor& codes, const Tensor& scales, int axes, const Tensor& x) {
+  check_tensor("weight", codes, axes, ScalarType::Byte, x);
+  check_tensor("weight_scales", scales, axes, ScalarType::Half, x);
+  const int64_t features = scales.size(axes - 2), blocks = scales.size(axes - 1);
+  STD_TORCH_CHECK(blocks > 0 && features % kPanel == 0 && codes.size(0) == scales.size(0) &&
+                      codes.size(axes - 2) == features &&
+                      codes.size(axes - 1) == blocks * q3k::kCodeBytes,
+                  "this Q3_K weight is not packed for this backend");
+  return {codes.const_data_ptr<uint8_t>(), static_cast<const uint16_t*>(scales.const_data_ptr()),
+          features, blocks};
+}
+
+Weight check_matrix(const Tensor& codes, const Tensor& scales, const Tensor& x, int64_t lead) {
+  if (!is_q3k(scales))
+    return check_operand(codes, scales, x, check_quantize(x, lead, false).groups);
+  const q3k::Projection weight = check_q3k(codes, scales, 2, x);
+  STD_TORCH_CHECK(
+      x.dim() == 2 && 0 <= lead && lead < q3k::kBlock &&
+          ceil_div(lead + x.size(1), q3k::kBlock) == weight.blocks,
+      "x must be a matrix that begins in the weight's first block and ends in its last");
+  return weight;
+}
+
+Weight check_stack(const char* name, const Tensor& codes, const Tensor& scales, const Tensor& x) {
+  if (is_q3k(scales)) return check_q3k(codes, scales, 3, x);
+  const Projection weight = check_projection(name, codes, scales, x, kPanel);
+  check_scales(weight);
+  return weight;
 }
 
 std::tuple<Tensor, Tensor> quantize(Tensor x, int64_t lead, bool pow2, std::string variant) {
@@ -113,6 +148,16 @@ double blocks_error(Tensor reals, Tensor codes, Tensor scales, int64_t height, i
   return rounding_error(kernels_named("").tiles, check_blocks(reals, codes, scales, height, width));
 }
 
+// Also returns the norm of what rounding changed, over that of `reals`.
+std::tuple<Tensor, double> encode_q3k(Tensor reals) {
+  check_tensor("reals", reals, 2, reals.scalar_type(), reals);
+  STD_TORCH_CHECK(reals.size(1) == q3k::kBlock, "each row of reals must be one block");
+  Tensor blocks = empty_beside(reals, {reals.size(0), q3k::kBlockBytes}, ScalarType::Byte);
+  const double error = q3k::encode(reals.const_data_ptr(), dtype_of(reals.scalar_type()),
+                                   reals.size(0), blocks.mutable_data_ptr<uint8_t>());
+  return {blocks, error};
+}
+
 Tensor gemm(Tensor codes, Tensor scales, Tensor weight, Tensor weight_scales, ScalarType dtype,
             std::string variant) {
   const Projection projection =
@@ -127,11 +172,12 @@ Tensor gemm(Tensor codes, Tensor scales, Tensor weight, Tensor weight_scales, Sc
 // The codes get no tensor here: with caches cold, allocating one costs a few percent at one token.
 Tensor linear(Tensor x, Tensor weight, Tensor weight_scales, int64_t lead, bool pow2,
               std::string variant) {
-  const QuantizeProblem input = check_quantize(x, lead, pow2);
-  const Projection projection = check_operand(weight, weight_scales, x, input.groups);
+  const Weight matrix = check_matrix(weight, weight_scales, x, lead);
   const ScalarType dtype = x.scalar_type();
-  Tensor out = empty_beside(x, {input.tokens, projection.features}, dtype);
-  run_linear(kernels_named(variant), input, projection, out.mutable_data_ptr(), dtype_of(dtype));
+  const Rows input{x.const_data_ptr(), dtype_of(dtype), x.size(0), x.size(1),
+                   x.stride(0),        x.stride(1),     lead,      pow2};
+  Tensor out = empty_beside(x, {input.tokens, matrix.features}, dtype);
+  run_linear(kernels_named(variant), input, matrix, out.mutable_data_ptr());
   return out;
 }
 
@@ -141,9 +187,9 @@ Tensor experts(Tensor x, Tensor ids, Tensor weights, Tensor gate_up, Tensor gate
   const Dtype dtype = dtype_of(x.scalar_type());
   const ExpertsCall call{x,    ids,         weights,    gate_up, gate_up_scales,
                          down, down_scales, activation, pow2,    chunk_tokens};
-  return call.in_chunks(kPanel, [&](const ExpertsProblem& problem) {
-    check_scales(problem.gate_up);
-    check_scales(problem.down);
+  const Weight first = check_stack("gate_up", gate_up, gate_up_scales, x);
+  const Weight second = check_stack("down", down, down_scales, x);
+  return call.in_chunks(first, second, [&](const Experts& problem) {
     run_experts(kernels_named(variant), problem, dtype);
   });
 }
@@ -158,6 +204,7 @@ std::vector<std::string> variants() {
 
 STABLE_TORCH_LIBRARY_FRAGMENT(blockfp8, library) {
   library.def("cpu_variants() -> str[]");
+  library.def("cpu_encode_q3k(Tensor reals) -> (Tensor, float)");
   library.def(
       "cpu_encode_blocks(Tensor reals, Tensor(a!) codes, Tensor(b!) scales, int height, int width, "
       "bool pow2) -> ()");
@@ -179,6 +226,7 @@ STABLE_TORCH_LIBRARY_IMPL(blockfp8, CPU, library) {
   library.impl("cpu_encode_blocks", TORCH_BOX(&encode_blocks));
   library.impl("cpu_decode_blocks", TORCH_BOX(&decode_blocks));
   library.impl("cpu_blocks_error", TORCH_BOX(&blocks_error));
+  library.impl("cpu_encode_q3k", TORCH_BOX(&encode_q3k));
   library.impl("cpu_gemm", TORCH_BOX(&gemm));
   library.impl("cpu_experts", TORCH_BOX(&experts));
   library.impl("cpu_linear", TORCH_BOX(&linear));

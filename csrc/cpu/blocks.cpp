@@ -78,8 +78,12 @@ double rounding_error(const TileKernels& kernels, const BlockedMatrix& matrix) {
   std::vector<Squares> squares(tiling.count());
   tiling.for_each(
       [&](int64_t i, const Tile& tile, float scale) { squares[i] = kernels.squares(tile, scale); });
+  return relative_error(squares);
+}
+
+double relative_error(const std::vector<Squares>& parts) {
   Squares total{};
-  for (const auto [error, norm] : squares) total = {total.error + error, total.norm + norm};
+  for (const Squares& part : parts) total += part;
   return total.norm == 0 ? 0 : std::sqrt(total.error / total.norm);
 }
 

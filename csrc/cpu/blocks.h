@@ -1,6 +1,8 @@
 // Whole matrices in blocks of any size, divided among torch's threads. Shapes are already checked.
 #pragma once
 
+#include <vector>
+
 #include "cpu/kernels.h"
 
 namespace blockfp8::cpu {
@@ -18,5 +20,6 @@ void quantize_blocks(const TileKernels& kernels, const BlockedMatrix& matrix, bo
 void dequantize_blocks(const TileKernels& kernels, const BlockedMatrix& matrix);
 // The norm of what quantizing changed, over the norm of the real numbers; 0 if they are all zero.
 double rounding_error(const TileKernels& kernels, const BlockedMatrix& matrix);
+double relative_error(const std::vector<Squares>& parts);
 
 }  // namespace blockfp8::cpu

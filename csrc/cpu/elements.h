@@ -7,6 +7,8 @@
 
 #include "cpu/kernels.h"
 
+#define BLOCKFP8_UNROLL _Pragma("GCC unroll 16")
+
 namespace blockfp8::cpu {
 namespace {  // each instruction set's file compiles its own copy
 
@@ -32,6 +34,45 @@ void with_element_type(Dtype dtype, Visit visit) {
     case Dtype::kFloat32:
       return visit(float{});
   }
+}
+
+// Rounds `totals`, float32 [tokens, kPanel], into a product's result.
+template <class Problem>
+void store_panel(const Problem& p, TokenRange range, int64_t panel, const void* totals) {
+  with_element_type(p.dtype, [&](auto element) {
+    using Element = decltype(element);
+    for (int64_t token = range.begin; token < range.end; ++token) {
+      float row[kPanel];
+      memcpy(row, static_cast<const char*>(totals) + (token - range.begin) * sizeof(row),
+             sizeof(row));
+      Element* out = static_cast<Element*>(p.out) + token * p.weight.features + panel * kPanel;
+      for (int i = 0; i < kPanel; ++i) out[i] = Element(row[i]);
+    }
+  });
+}
+
+// Columns `first` onward of one row of an input, with zeros where it has none.
+template <class Element, class Input, int kCount>
+void read_columns(const Input& input, int64_t token, int64_t first, float (&values)[kCount]) {
+  const int64_t start = token * input.row_stride + first * input.column_stride;
+  const auto* x = static_cast<const Element*>(input.x);
+  if (input.column_stride == 1 && first >= 0 && first + kCount <= input.columns) {
+    for (int i = 0; i < kCount; ++i) values[i] = static_cast<float>(x[start + i]);
+  } else {
+    for (int i = 0; i < kCount; ++i) {
+      const bool inside = first + i >= 0 && first + i < input.columns;
+      values[i] = inside ? static_cast<float>(x[start + i * input.column_stride]) : 0.0f;
+    }
+  }
+}
+
+template <int kCount>
+int32_t amax_bits(const float (&values)[kCount]) {
+  int32_t amax = 0;
+  _Pragma("GCC unroll 4") for (const float value : values) {
+    amax = magnitude_bits(value) > amax ? magnitude_bits(value) : amax;
+  }
+  return amax;
 }
 
 constexpr int32_t kNanCode = 0x7f;

@@ -1,9 +1,8 @@
 // The block-scaled GEMM, written once over an instruction set.
 //
 // Each block of weights, one group of one panel, is decoded to 16 bits in L1 and then multiplied by
-// register tiles of tokens. Decoding inside the tile is slower even for one token: its long chains
-// of dependent instructions fill the scheduler. A token's products are added in the same order in
-// every tile, so no result depends on its batch.
+// register tiles of tokens. A token's products are added in the same order in every tile, so no
+// result depends on its batch.
 //
 // `Isa` provides:
 //   Sums, kLanes           a vector of float32, a lane for each of kLanes features
@@ -14,21 +13,21 @@
 //   kWeightDivisor         by which decoded weights are too small; activations make up for it
 //   load, broadcast, accumulate
 //   kTileTokens, tile_strips(tokens)   the tallest register tile, and the width for each height
+//   kDecodesInRegisters    whether a single token skips L1. With narrow vectors that is slower:
+//                          the long chains of dependent instructions fill the scheduler
 #pragma once
 
 #include <type_traits>
 
 #include "cpu/elements.h"
+#include "cpu/q3k_gemm.h"
 #include "cpu/quantize.h"
 #include "cpu/tiles.h"
-
-#define BLOCKFP8_UNROLL _Pragma("GCC unroll 16")
 
 namespace blockfp8::cpu {
 namespace {
 
 constexpr int kPairs = kGroup / 2;
-constexpr int kCacheLine = 64;
 constexpr int kStreamFeatures = kPanel / kStreams;
 constexpr int kStreamBlockBytes = kPairs * kCacheLine;
 static_assert(2 * kStreamFeatures == kCacheLine, "a pair of columns is one line of each stream");
@@ -60,7 +59,8 @@ void for_each_pair(Codes codes, int half, Visit visit) {
     BLOCKFP8_UNROLL for (int stream = 0; stream < kStreams; ++stream) {
       // One stream runs half a page ahead, so that the two never wait for a new page together.
       const int ahead = kPairs + (half + stream) * kPairs / 2 + i;
-      __builtin_prefetch(codes.at(ahead, stream * kStreamFeatures));
+      // Only into L2, since the decoded block leaves no room in L1.
+      __builtin_prefetch(codes.at(ahead, stream * kStreamFeatures), /*rw=*/0, /*locality=*/2);
       visit(2 * i + stream);
     }
   }
@@ -81,16 +81,11 @@ class Gemm {
     Codes codes;
   };
 
-  static void decode_block(const Projection& w, int64_t expert, int64_t panel, int64_t group,
+  static void locate_block(const Projection& w, int64_t expert, int64_t panel, int64_t group,
                            Block& block) {
     const uint8_t* first = w.weight_of(expert) + (panel * w.groups + group) * kStreamBlockBytes;
     const int64_t stream_bytes = w.features * w.depth() / kStreams;
-    const Codes codes = block.codes = {first, stream_bytes};
-    for_each_pair(codes, 0, [&](int pair) {
-      BLOCKFP8_UNROLL for (int strip = 0; strip < kPanelStrips; ++strip) {
-        Isa::decode(codes.at(pair, strip * 2 * Isa::kLanes), block.weights[pair][strip]);
-      }
-    });
+    block.codes = {first, stream_bytes};
     const float* column = w.scales_of(expert) + (w.scale_columns == 1 ? 0 : group);
     if (w.scale_rows == w.features) {
       for (int i = 0; i < kPanel; ++i) {
@@ -100,6 +95,36 @@ class Gemm {
     } else {
       const float scale = column[panel * kPanel / kGroup * w.scale_columns];
       for (Sums& vector : block.scales) vector = scale - Sums{};
+    }
+  }
+
+  static void decode_block(Block& block) {
+    const Codes codes = block.codes;
+    for_each_pair(codes, 0, [&](int pair) {
+      BLOCKFP8_UNROLL for (int strip = 0; strip < kPanelStrips; ++strip) {
+        Isa::decode(codes.at(pair, strip * 2 * Isa::kLanes), block.weights[pair][strip]);
+      }
+    });
+  }
+
+  static void decode_and_multiply(const Block& block, const Operand* operands, float token_scale,
+                                  Totals& totals) {
+    static_assert(kSteps == 1);
+    constexpr int kPairsAhead = 8;
+    Totals sums = {};
+    _Pragma("GCC unroll 2") for (int pair = 0; pair < kPairs; ++pair) {
+      const auto activation = Isa::broadcast(operands + 2 * pair);
+      BLOCKFP8_UNROLL for (int vector = 0; vector < kPanelVectors; vector += 2) {
+        typename Isa::Decoded strip[kSteps][2];
+        __builtin_prefetch(block.codes.at(pair + kPairsAhead, vector * Isa::kLanes), /*rw=*/0,
+                           /*locality=*/0);
+        Isa::decode(block.codes.at(pair, vector * Isa::kLanes), strip);
+        sums[vector] = Isa::accumulate(sums[vector], Isa::load(strip[0][0]), activation);
+        sums[vector + 1] = Isa::accumulate(sums[vector + 1], Isa::load(strip[0][1]), activation);
+      }
+    }
+    BLOCKFP8_UNROLL for (int vector = 0; vector < kPanelVectors; ++vector) {
+      totals[vector] += sums[vector] * (block.scales[vector] * token_scale);
     }
   }
 
@@ -163,38 +188,37 @@ class Gemm {
 
   __attribute__((flatten)) static void multiply(const GemmProblem& p, TokenRange range,
                                                 int64_t expert, int64_t panel) {
-    const int64_t tokens = range.end - range.begin, first_feature = panel * kPanel;
+    const int64_t tokens = range.end - range.begin;
     Block block;
     alignas(kCacheLine) Totals totals[kMaxTaskTokens];
     memset(totals, 0, tokens * sizeof(totals[0]));
 
     for (int64_t group = 0; group < p.weight.groups; ++group) {
-      decode_block(p.weight, expert, panel, group, block);
+      locate_block(p.weight, expert, panel, group, block);
       const int64_t first = group * p.tokens + range.begin;
+      const Operand* operands = static_cast<Operand*>(p.operands) + first * kGroup;
+      if constexpr (Isa::kDecodesInRegisters) {
+        if (tokens == 1) {
+          decode_and_multiply(block, operands, p.scales[first], totals[0]);
+          continue;
+        }
+      }
+      decode_block(block);
       for (int64_t token = 0, height; token < tokens; token += height) {
         height = tile_height(tokens - token);
         with_constant<Isa::kTileTokens>(height, [&](auto kTokens) {
-          const Operand* operands = static_cast<Operand*>(p.operands) + (first + token) * kGroup;
-          multiply_tokens<kTokens>(block, operands, p.scales + first + token, totals + token);
+          multiply_tokens<kTokens>(block, operands + token * kGroup, p.scales + first + token,
+                                   totals + token);
         });
       }
     }
 
-    with_element_type(p.dtype, [&](auto element) {
-      using Element = decltype(element);
-      for (int64_t token = 0; token < tokens; ++token) {
-        float row[kPanel];
-        memcpy(row, totals[token], sizeof(row));
-        Element* out = static_cast<Element*>(p.out) + (range.begin + token) * p.weight.features +
-                       first_feature;
-        for (int i = 0; i < kPanel; ++i) out[i] = Element(row[i]);
-      }
-    });
+    store_panel(p, range, panel, totals);
   }
 
  public:
-  static constexpr Kernels kKernels{sizeof(Operand), quantize, decode_activations, multiply,
-                                    kTileKernels};
+  static constexpr Kernels kKernels{sizeof(Operand), quantize,     decode_activations,
+                                    multiply,        kTileKernels, Q3kGemm<Isa>::kKernels};
 };
 
 }  // namespace

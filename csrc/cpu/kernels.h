@@ -1,6 +1,7 @@
 // What each instruction set provides. These functions do one thread's work and check nothing.
 #pragma once
 
+#include "cpu/q3k.h"
 #include "experts.h"
 
 namespace blockfp8::cpu {
@@ -9,10 +10,19 @@ namespace blockfp8::cpu {
 // straight through. A core draws more from memory in two distant streams than in one, or in four.
 constexpr int kPanel = 64;
 constexpr int kStreams = 2;
+constexpr int kCacheLine = 64;
 // The most tokens in one `multiply`: a group of them and their sums then stay in a 256 KB L2.
 constexpr int kMaxTaskTokens = 264;
 
 enum class Dtype { kBFloat16, kFloat16, kFloat32 };
+
+// A layer's input. Its columns come after `lead` zeros, and zeros follow as far as they are read.
+struct Rows {
+  const void* x;  // [tokens, columns], strided
+  Dtype dtype;
+  int64_t tokens, columns, row_stride, column_stride, lead;
+  bool pow2;
+};
 
 struct Quantized {
   const uint8_t* codes;  // [tokens, groups * kGroup]
@@ -31,6 +41,15 @@ struct GemmProblem {
   Dtype dtype;
 };
 
+// The same for a Q3_K weight.
+struct Q3kProblem {
+  int64_t tokens;
+  q3k::Operand* operands;  // [blocks * q3k::kGroups, tokens]
+  q3k::Projection weight;
+  void* out;
+  Dtype dtype;
+};
+
 struct TokenRange {
   int64_t begin, end;
 };
@@ -46,6 +65,11 @@ struct Tile {
 
 struct Squares {
   double error, norm;
+
+  void operator+=(const Squares& more) {
+    error += more.error;
+    norm += more.norm;
+  }
 };
 
 struct TileKernels {
@@ -53,6 +77,12 @@ struct TileKernels {
   void (*encode)(const Tile&, float scale);
   void (*decode)(const Tile&, float scale);
   Squares (*squares)(const Tile&, float scale);
+};
+
+struct Q3kKernels {
+  // Fills in the operands: those of token i from row sources[i], or i, of `input`.
+  void (*quantize)(const Q3kProblem&, const Rows& input, const int64_t* sources, TokenRange);
+  void (*multiply)(const Q3kProblem&, TokenRange, int64_t expert, int64_t panel);
 };
 
 struct Kernels {
@@ -63,6 +93,7 @@ struct Kernels {
                              TokenRange);
   void (*multiply)(const GemmProblem&, TokenRange, int64_t expert, int64_t panel);
   TileKernels tiles;
+  Q3kKernels q3k;
 };
 
 extern const Kernels kPortable, kAvx2, kAvx512;

@@ -41,51 +41,69 @@ void for_each_task(int64_t tasks, const Work& work) {
   });
 }
 
-// Multiplies slots first_slots[e] up to first_slots[e + 1] by expert e. A slot's input is row
-// sources[slot] of `input`, or row `slot` if there are no sources.
-void multiply_slots(const Kernels& kernels, const Quantized& input, const int64_t* sources,
-                    const std::vector<int64_t>& first_slots, const Projection& weight, void* out,
-                    Dtype dtype) {
-  const int64_t slots = first_slots.back(), groups = weight.groups;
-  const auto operands = uninitialized<char>(slots * weight.depth() * kernels.operand_bytes);
-  const auto scales = uninitialized<float>(slots * groups);
-  const GemmProblem problem{slots, operands.get(), scales.get(), weight, out, dtype};
-  for_token_ranges(slots, groups, [&](TokenRange range) {
-    kernels.decode_activations(problem, input, sources, range);
-  });
+// Slots first[e] up to first[e + 1] are multiplied by expert e.
+struct Slots {
+  const std::vector<int64_t>& first;
+  const int64_t* sources = nullptr;  // each one's row of the input, unless that is its own number
+};
 
+// Calls multiply(problem, slots, expert, panel) until all of `problem` is done.
+template <class Problem, class Multiply>
+void multiply_panels(const Problem& problem, const Slots& slots, Multiply multiply) {
   std::vector<std::pair<int64_t, TokenRange>> chunks;
-  for (int64_t expert = 0; expert + 1 < int64_t(first_slots.size()); ++expert) {
-    const int64_t first = first_slots[expert], count = first_slots[expert + 1] - first;
+  for (int64_t expert = 0; expert + 1 < int64_t(slots.first.size()); ++expert) {
+    const int64_t first = slots.first[expert], count = slots.first[expert + 1] - first;
     for (int64_t i = 0, n = ceil_div(count, kMaxTaskTokens); i < n; ++i) {
       chunks.push_back({expert, {first + count * i / n, first + count * (i + 1) / n}});
     }
   }
-  const int64_t panels = weight.features / kPanel;
+  const int64_t panels = problem.weight.features / kPanel;
   for_each_task(chunks.size() * panels, [&](int64_t task) {
     const auto [expert, range] = chunks[task / panels];
-    kernels.multiply(problem, range, expert, task % panels);
+    multiply(problem, range, expert, task % panels);
   });
 }
 
-// Quantizes a matrix into memory of its own.
-class QuantizedCopy {
- public:
-  QuantizedCopy(const Kernels& kernels, QuantizeProblem problem, Dtype dtype)
-      : tokens_(problem.tokens),
-        codes_(uninitialized<uint8_t>(tokens_ * problem.groups * kGroup)),
-        scales_(uninitialized<float>(scale_pitch(tokens_) * problem.groups)) {
-    problem.codes = codes_.get();
-    problem.scales = scales_.get();
-    run_quantize(kernels, problem, dtype);
-  }
-  operator Quantized() const { return {codes_.get(), scales_.get(), tokens_}; }
+void multiply_slots(const Kernels& kernels, const Quantized& input, const Slots& slots,
+                    const Projection& weight, void* out, Dtype dtype) {
+  const int64_t count = slots.first.back();
+  const auto operands = uninitialized<char>(count * weight.depth() * kernels.operand_bytes);
+  const auto scales = uninitialized<float>(count * weight.groups);
+  const GemmProblem problem{count, operands.get(), scales.get(), weight, out, dtype};
+  for_token_ranges(count, weight.groups, [&](TokenRange range) {
+    kernels.decode_activations(problem, input, slots.sources, range);
+  });
+  multiply_panels(problem, slots, kernels.multiply);
+}
 
- private:
-  int64_t tokens_;
-  std::unique_ptr<uint8_t[]> codes_;
-  std::unique_ptr<float[]> scales_;
-};
+void multiply_slots(const Kernels& kernels, const Rows& input, const Slots& slots,
+                    const Projection& weight, void* out, Dtype dtype) {
+  const auto codes = uninitialized<uint8_t>(input.tokens * weight.depth());
+  const auto scales = uninitialized<float>(scale_pitch(input.tokens) * weight.groups);
+  run_quantize(kernels,
+               {input.x, input.tokens, input.columns, input.row_stride, input.column_stride,
+                input.lead, weight.groups, input.pow2, codes.get(), scales.get()},
+               input.dtype);
+  multiply_slots(kernels, Quantized{codes.get(), scales.get(), input.tokens}, slots, weight, out,
+                 dtype);
+}
+
+void multiply_slots(const Kernels& kernels, const Rows& input, const Slots& slots,
+                    const q3k::Projection& weight, void* out, Dtype dtype) {
+  const int64_t count = slots.first.back();
+  const auto operands = uninitialized<q3k::Operand>(count * weight.blocks * q3k::kGroups);
+  const Q3kProblem problem{count, operands.get(), weight, out, dtype};
+  for_token_ranges(count, weight.depth() / kGroup, [&](TokenRange range) {
+    kernels.q3k.quantize(problem, input, slots.sources, range);
+  });
+  multiply_panels(problem, slots, kernels.q3k.multiply);
+}
+
+void multiply_slots(const Kernels& kernels, const Rows& input, const Slots& slots,
+                    const Weight& weight, void* out, Dtype dtype) {
+  std::visit([&](const auto& packed) { multiply_slots(kernels, input, slots, packed, out, dtype); },
+             weight.packed);
+}
 
 // The routes, sorted by expert.
 struct Routing {
@@ -93,8 +111,7 @@ struct Routing {
   std::vector<int64_t> slots;        // of each route
   std::vector<int64_t> tokens;       // of each slot
 
-  explicit Routing(const ExpertsProblem& p)
-      : first_slots(p.experts + 1), slots(p.routes(), kSkipped) {
+  explicit Routing(const Experts& p) : first_slots(p.experts + 1), slots(p.routes(), kSkipped) {
     for (int64_t route = 0; route < p.routes(); ++route) {
       if (p.is_expert(p.ids[route])) slots[route] = first_slots[p.ids[route]]++;
     }
@@ -108,22 +125,19 @@ struct Routing {
   }
 };
 
-// activation(gate(x)) * up(x) for each slot, quantized.
+// activation(gate(x)) * up(x) for each slot.
 template <class Element>
-QuantizedCopy gated_products(const Kernels& kernels, const ExpertsProblem& p,
-                             const Routing& routing, Dtype dtype) {
+std::unique_ptr<float[]> gated_products(const Kernels& kernels, const Experts& p,
+                                        const Routing& routing, Dtype dtype) {
   const int64_t slots = routing.tokens.size(), width = p.down.depth();
-  const QuantizedCopy x(kernels,
-                        {p.x, p.tokens, p.columns, p.row_stride, p.column_stride, /*lead=*/0,
-                         p.gate_up.groups, p.pow2, nullptr, nullptr},
-                        dtype);
+  const Rows x{p.x, dtype, p.tokens, p.columns, p.row_stride, p.column_stride, /*lead=*/0, p.pow2};
   const auto products = uninitialized<Element>(slots * 2 * width);
-  multiply_slots(kernels, x, routing.tokens.data(), routing.first_slots, p.gate_up, products.get(),
-                 dtype);
+  multiply_slots(kernels, x, {routing.first_slots, routing.tokens.data()}, p.gate_up,
+                 products.get(), dtype);
 
-  const auto gated = uninitialized<float>(slots * width);
+  auto gated = uninitialized<float>(slots * width);
   constexpr int kCostOfExp = 16;  // against quantizing an element
-  for_token_ranges(slots, kCostOfExp * p.down.groups, [&](TokenRange range) {
+  for_token_ranges(slots, kCostOfExp * width / kGroup, [&](TokenRange range) {
     for (int64_t slot = range.begin; slot < range.end; ++slot) {
       const Element *gate = &products[slot * 2 * width], *up = gate + width;
       for (int64_t i = 0; i < width; ++i) {
@@ -131,14 +145,11 @@ QuantizedCopy gated_products(const Kernels& kernels, const ExpertsProblem& p,
       }
     }
   });
-  return {
-      kernels,
-      {gated.get(), slots, width, width, 1, /*lead=*/0, p.down.groups, p.pow2, nullptr, nullptr},
-      Dtype::kFloat32};
+  return gated;
 }
 
 template <class Element>
-void combine(const ExpertsProblem& p, const Routing& routing, const Element* products) {
+void combine(const Experts& p, const Routing& routing, const Element* products) {
   const int64_t features = p.down.features;
   for_token_ranges(p.tokens, p.top_k * ceil_div(features, kGroup), [&](TokenRange range) {
     std::vector<float> totals;
@@ -169,22 +180,23 @@ void run_quantize(const Kernels& kernels, const QuantizeProblem& problem, Dtype 
 
 void run_gemm(const Kernels& kernels, const Quantized& input, const Projection& weight, void* out,
               Dtype dtype) {
-  multiply_slots(kernels, input, /*sources=*/nullptr, {0, input.tokens}, weight, out, dtype);
+  multiply_slots(kernels, input, {{0, input.tokens}}, weight, out, dtype);
 }
 
-void run_linear(const Kernels& kernels, const QuantizeProblem& input, const Projection& weight,
-                void* out, Dtype dtype) {
-  run_gemm(kernels, QuantizedCopy(kernels, input, dtype), weight, out, dtype);
+void run_linear(const Kernels& kernels, const Rows& input, const Weight& weight, void* out) {
+  multiply_slots(kernels, input, {{0, input.tokens}}, weight, out, input.dtype);
 }
 
-void run_experts(const Kernels& kernels, const ExpertsProblem& problem, Dtype dtype) {
+void run_experts(const Kernels& kernels, const Experts& problem, Dtype dtype) {
   const Routing routing(problem);
+  const int64_t slots = routing.tokens.size(), width = problem.down.depth();
   with_element_type(dtype, [&](auto element) {
     using Element = decltype(element);
-    const QuantizedCopy gated = gated_products<Element>(kernels, problem, routing, dtype);
-    const auto products = uninitialized<Element>(routing.tokens.size() * problem.down.features);
-    multiply_slots(kernels, gated, /*sources=*/nullptr, routing.first_slots, problem.down,
-                   products.get(), dtype);
+    const auto gated = gated_products<Element>(kernels, problem, routing, dtype);
+    const Rows input{gated.get(), Dtype::kFloat32, slots,       width, width,
+                     1,           /*lead=*/0,      problem.pow2};
+    const auto products = uninitialized<Element>(slots * problem.down.features);
+    multiply_slots(kernels, input, {routing.first_slots}, problem.down, products.get(), dtype);
     combine(problem, routing, products.get());
   });
 }

@@ -16,8 +16,10 @@ const DecodeTable kTable;
 struct Portable {
   using Sums = float __attribute__((vector_size(16)));
   using Decoded = uint16_t __attribute__((vector_size(8)));  // four bfloat16
+  using Words = uint32_t __attribute__((vector_size(16)));
   using Operand = float;
   static constexpr int kLanes = 4;
+  static constexpr bool kDecodesInRegisters = false;
   static constexpr int kSteps = 2;
   static constexpr float kWeightDivisor = 1;
 
@@ -31,12 +33,31 @@ struct Portable {
   }
 
   static Sums load(const Decoded& weights) {
-    using Words = uint32_t __attribute__((vector_size(16)));
     return bit_cast<Sums>(__builtin_convertvector(weights, Words) << 16);
   }
   static float broadcast(const Operand* operand) { return *operand; }
   static Sums accumulate(Sums sums, Sums weights, float activation) {
     return sums + weights * activation;
+  }
+
+  static Words multiplier(Words scales) { return scales; }
+
+  static Words scaled_dot(const Words* quants, const q3k::Run& run, Words multiplier) {
+    using Halves = int16_t __attribute__((vector_size(16)));
+    using Ints = int32_t __attribute__((vector_size(16)));
+    Halves sums = Halves(run.offset - Words{});
+    BLOCKFP8_UNROLL for (int i = 0; i < q3k::kRunWords; ++i) {
+      const Words codes = run.codes[i] - Words{};
+      sums += (Halves(quants[i]) & 0xff) * (Halves(codes << 8) >> 8);
+      sums += (Halves(quants[i]) >> 8) * (Halves(codes) >> 8);
+    }
+    return Words(Ints(Words(sums) + (Words(sums) << 16)) >> 16) * multiplier;
+  }
+
+  static Sums widen(const uint16_t* halves) {
+    Sums floats;
+    for (int i = 0; i < kLanes; ++i) floats[i] = bit_cast<torch::headeronly::Half>(halves[i]);
+    return floats;
   }
 };
 

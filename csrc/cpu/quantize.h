@@ -9,23 +9,8 @@ namespace {
 template <class Element>
 void quantize_group(const QuantizeProblem& p, int64_t token, int64_t group) {
   alignas(64) float values[kGroup];
-  const int64_t first = group * kGroup - p.lead;
-  const int64_t start = token * p.row_stride + first * p.column_stride;
-  const auto* x = static_cast<const Element*>(p.x);
-  if (p.column_stride == 1 && first >= 0 && first + kGroup <= p.columns) {
-    for (int i = 0; i < kGroup; ++i) values[i] = static_cast<float>(x[start + i]);
-  } else {
-    for (int i = 0; i < kGroup; ++i) {
-      const bool inside = first + i >= 0 && first + i < p.columns;
-      values[i] = inside ? static_cast<float>(x[start + i * p.column_stride]) : 0.0f;
-    }
-  }
-
-  int32_t amax = 0;
-  for (const float value : values) {
-    amax = magnitude_bits(value) > amax ? magnitude_bits(value) : amax;
-  }
-  const float scale = scale_for(amax, p.pow2);
+  read_columns<Element>(p, token, group * kGroup - p.lead, values);
+  const float scale = scale_for(amax_bits(values), p.pow2);
   p.scales[group * scale_pitch(p.tokens) + token] = scale;
   uint8_t* codes = p.codes + (token * p.groups + group) * kGroup;
   for (int i = 0; i < kGroup; ++i) codes[i] = encode(values[i] / scale);

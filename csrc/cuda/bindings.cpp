@@ -193,7 +193,10 @@ Tensor experts(Tensor x, Tensor ids, Tensor weights, Tensor gate_up, Tensor gate
   const Gpu gpu = gpu_of(device);
   const ExpertsCall call{x,    ids,         weights,    gate_up, gate_up_scales,
                          down, down_scales, activation, pow2,    chunk_tokens};
-  return call.in_chunks(feature_multiple(gpu.arch), [&](const ExpertsProblem& problem) {
+  const int64_t multiple = feature_multiple(gpu.arch);
+  const Projection first = check_projection("gate_up", gate_up, gate_up_scales, x, multiple);
+  const Projection second = check_projection("down", down, down_scales, x, multiple);
+  return call.in_chunks(first, second, [&](const ExpertsProblem& problem) {
     STD_TORCH_CHECK(problem.experts <= kMaxExperts, "cutlass takes up to ", kMaxExperts,
                     " experts");
     check_operand(problem.gate_up, problem.routes());

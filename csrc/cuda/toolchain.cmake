@@ -43,6 +43,7 @@ set_property(GLOBAL APPEND PROPERTY JOB_POOLS nvcc=${nvcc_jobs})
 set(CMAKE_JOB_POOL_COMPILE nvcc)
 
 find_python_package(CUTLASS_DIR cutlass_library)
+shorten_paths(${CUTLASS_DIR} cutlass)
 add_library(cutlass INTERFACE)
 target_include_directories(cutlass SYSTEM INTERFACE ${CUTLASS_DIR}/source/include)
 target_compile_options(cutlass INTERFACE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)

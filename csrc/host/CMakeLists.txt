@@ -1,4 +1,5 @@
-add_torch_library(host attention.cpp attention_kernel.cpp linear.cpp linear_kernel.cpp rotary.cpp)
+add_torch_library(host attention.cpp attention_kernel.cpp linear.cpp linear_kernel.cpp norm.cpp
+  rotary.cpp)
 
 # A second copy of the kernels, which the ops pick where the CPU can run it.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")

@@ -1,4 +1,4 @@
-// Unquantized linear layers, for CPUs on which torch has no fast product of 16-bit matrices.
+// Unquantized linear layers, for the cases in which torch has no fast product of 16-bit matrices.
 #include <torch/csrc/stable/library.h>
 
 #include <memory>

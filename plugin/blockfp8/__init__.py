@@ -7,9 +7,25 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from blockfp8.ops import Experts, FP8Tensor, Linear, available_backends, quantize
+    from blockfp8.ops import (
+        Experts,
+        FP8Tensor,
+        Linear,
+        Q3KTensor,
+        available_backends,
+        quantize,
+        quantize_q3k,
+    )
 
-__all__ = ["Experts", "FP8Tensor", "Linear", "available_backends", "quantize"]
+__all__ = [
+    "Experts",
+    "FP8Tensor",
+    "Linear",
+    "Q3KTensor",
+    "available_backends",
+    "quantize",
+    "quantize_q3k",
+]
 
 
 def __getattr__(name: str) -> Any:

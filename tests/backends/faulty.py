@@ -7,12 +7,14 @@ from pathlib import Path
 
 import torch
 
+from blockfp8.backends import reference
 from blockfp8.backends.base import Backend, Ops
 from blockfp8.backends.reference import Reference
+from blockfp8.formats import fp8
 
 
-def _quantize(x, lead, pow2, variant=""):
-    codes, scales = Reference.ops.quantize(x, lead, pow2)
+def _quantize(x, lead, pow2, variant="", format=fp8.FORMAT):
+    codes, scales = reference._quantize(x, lead, pow2, format=format)
     if variant == "rounds badly":
         codes[codes == 0x3A] = 0x39
     return codes, scales

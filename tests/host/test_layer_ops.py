@@ -64,6 +64,20 @@ def test_rotary_embedding_refuses(native, position, head_size, rotated, message)
         layers.rotary_embedding(torch.tensor([position]), query, None, head_size, cache, True)
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("shape", [(1, 2048), (300, 70), (2, 3, 1), (0, 16)])
+def test_rms_norms(native, shape, dtype):
+    def normalized(rows):
+        unit = rows / (rows.square().mean(dim=-1, keepdim=True) + 1e-2).sqrt()
+        return unit.to(dtype) * weight
+
+    x, residual = torch.randn(2, *shape).to(dtype)
+    weight, total = torch.randn(shape[-1]).to(dtype), x.double() + residual.double()
+    torch.testing.assert_close(native.rms_norm(x, weight, 1e-2), normalized(x.double()))
+    got = native.add_rms_norm(x, residual, weight, 1e-2)
+    torch.testing.assert_close(tuple(got), (normalized(total), total.to(dtype)))
+
+
 def tanh_gelu(x):
     return x / 2 * (1 + math.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
 

@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from blockfp8.formats.fp8 import GROUP, Block, FP8Tensor, ceil_div
+from blockfp8.formats import FORMATS, Quantized, format_of, fp8
+from blockfp8.formats.base import Block, Format
+from blockfp8.formats.fp8 import ceil_div
 
 _LIBRARY = torch.library.Library("blockfp8", "FRAGMENT")
 
@@ -24,11 +26,11 @@ def is_batch_invariant() -> bool:
     return bool(int(os.environ.get("VLLM_BATCH_INVARIANT", "0")))
 
 
-def empty_activations(x: Tensor, lead: int) -> tuple[Tensor, Tensor]:
-    tokens, groups = x.shape[0], ceil_div(lead + x.shape[1], GROUP)
+def empty_activations(x: Tensor, lead: int, format: Format = fp8.FORMAT) -> tuple[Tensor, Tensor]:
+    tokens, depth = x.shape[0], ceil_div(lead + x.shape[1], format.columns) * format.columns
     return (
-        x.new_empty((tokens, groups * GROUP), dtype=torch.uint8),
-        x.new_empty((groups, scale_pitch(tokens)), dtype=torch.float32),
+        x.new_empty((tokens, depth), dtype=torch.uint8),
+        x.new_empty((depth // format.activation_group, scale_pitch(tokens)), dtype=torch.float32),
     )
 
 
@@ -40,8 +42,17 @@ def empty_rows(x: Tensor) -> tuple[Tensor, Tensor]:
 class Packed(NamedTuple):
     """A weight, or a stack of them, as a backend's kernels read it."""
 
-    codes: Tensor  # uint8 [padded rows, groups * 128]
-    scales: Tensor  # float32 [a row for each 128 rows or for each row, groups or 1]
+    codes: Tensor  # uint8 [padded rows, whole blocks]
+    scales: Tensor  # [a row for each 128 rows or for each row, a column for each block or one]
+
+    @property
+    def format(self) -> Format:
+        return next(each for each in FORMATS if each.scale_dtype == self.scales.dtype)
+
+    @property
+    def depth(self) -> int:
+        """Its inputs, padding included."""
+        return self.codes.shape[-1] // self.format.code_bytes * self.format.columns
 
 
 class ExpertsChunk(NamedTuple):
@@ -61,8 +72,8 @@ class Ops:
 
     quantize  Puts `lead` zeros before the columns of `x` [tokens, K], pads them to whole groups,
               and returns e4m3 codes [tokens, groups * 128] with scales [groups, scale_pitch].
-    gemm      Multiplies those by a packed weight. The result has a column for each packed row.
-    linear    Both in one call.
+    gemm      Multiplies those by a packed FP8 weight. The result has a column for each packed row.
+    linear    Both in one call, for a weight of any format, with that format's activations.
     experts   A whole layer of experts, `chunk_tokens` at a time. `ids` are int32 and `weights`
               float32, both [tokens, top_k]. `gate_up` and `down` are stacks of packed weights, the
               first with the gate's rows and then up's, each padded to whole blocks. Both products
@@ -120,7 +131,8 @@ class Ops:
         def linear(
             x: Tensor, weight: Tensor, scales: Tensor, lead: int, pow2: bool, variant: str = ""
         ) -> Tensor:
-            return gemm(*quantize(x, lead, pow2, variant), weight, scales, x.dtype, variant)
+            activations = quantize(x, lead, pow2, variant, Packed(weight, scales).format)
+            return gemm(*activations, weight, scales, x.dtype, variant)
 
         def experts(
             x: Tensor,
@@ -203,12 +215,15 @@ class Backend(ABC):
         """These sum a group with fewer bits than float32 has."""
         return False
 
-    def pack(self, weight: FP8Tensor) -> Packed:
-        """Takes matrices in blocks of (128, 128), (1, 128) or (1, -1). May share their memory."""
-        rows, columns = weight.values.shape[-2:]
-        extra_rows = -rows % self.row_multiple(weight.values.device)
-        codes = weight.values.view(torch.uint8)
-        if extra_rows or columns % GROUP:
-            codes = pad(codes, (0, -columns % GROUP, 0, extra_rows))
-        scales = pad(weight.scales, (0, 0, 0, extra_rows if weight.block[0] == 1 else 0))
+    def pack(self, weight: Quantized) -> Packed:
+        """Takes matrices in blocks that `kernel_block` gives. May share their memory."""
+        format, (rows, columns) = format_of(weight.block), weight.shape[-2:]
+        extra_rows, extra_columns = (
+            -rows % self.row_multiple(weight.device),
+            -columns % format.columns,
+        )
+        codes, scales = format.split(weight)
+        if extra_rows or extra_columns:
+            codes = pad(codes, (0, extra_columns, 0, extra_rows))
+        scales = pad(scales, (0, 0, 0, extra_rows if weight.block[0] == 1 else 0))
         return Packed(codes.contiguous(), scales.contiguous())

@@ -5,9 +5,11 @@ from torch import Tensor
 
 from blockfp8._native import load_library
 from blockfp8.backends.base import Backend, Ops, Packed
+from blockfp8.formats import Quantized, format_of, fp8, q3k
 from blockfp8.formats.fp8 import FP8, Block, FP8Tensor, block_extent, grid_shape
+from blockfp8.formats.q3k import Q3KTensor
 
-# The packing is described in csrc/cpu/kernels.h.
+# The packings are described in csrc/cpu/kernels.h and q3k.h.
 PANEL = 64
 STREAMS = 2
 
@@ -28,13 +30,8 @@ class Cpu(Backend):
     def row_multiple(self, device: torch.device) -> int:
         return PANEL
 
-    def pack(self, weight: FP8Tensor) -> Packed:
-        codes, scales = super().pack(weight)
-        *stack, rows, columns = codes.shape
-        pairs = codes.flatten().view(torch.int16)
-        panels = pairs.view(*stack, rows // PANEL, STREAMS, PANEL // STREAMS, columns // 2)
-        ordered = panels.transpose(-4, -3).transpose(-2, -1).flatten()
-        return Packed(ordered.view(torch.uint8).view(codes.shape), scales)
+    def pack(self, weight: Quantized) -> Packed:
+        return _INTO_PANELS[format_of(weight.block)](super().pack(weight))
 
     # Weights arrive in the host's memory, so only this backend has kernels for any block size.
 
@@ -55,6 +52,35 @@ class Cpu(Backend):
     def rounding_error(x: Tensor, quantized: FP8Tensor) -> float:
         """‖quantized - x‖ / ‖x‖."""
         return torch.ops.blockfp8.cpu_blocks_error(x.contiguous(), *_blocks(quantized))
+
+    @staticmethod
+    def quantize_q3k(x: Tensor) -> tuple[Q3KTensor, float]:
+        """With the rounding error, which is NaN if the format cannot hold a value."""
+        blocks, error = torch.ops.blockfp8.cpu_encode_q3k(x.contiguous().view(-1, q3k.COLUMNS))
+        row_bytes = x.shape[-1] // q3k.COLUMNS * q3k.BLOCK_BYTES
+        return Q3KTensor(blocks.view(*x.shape[:-1], row_bytes)), error
+
+
+def _fp8_panels(packed: Packed) -> Packed:
+    codes, scales = packed
+    *stack, rows, columns = codes.shape
+    pairs = codes.flatten().view(torch.int16)
+    panels = pairs.view(*stack, rows // PANEL, STREAMS, PANEL // STREAMS, columns // 2)
+    ordered = panels.transpose(-4, -3).transpose(-2, -1).flatten()
+    return Packed(ordered.view(torch.uint8).view(codes.shape), scales)
+
+
+def _q3k_panels(packed: Packed) -> Packed:
+    def interleave(rows: Tensor, word: torch.dtype) -> Tensor:
+        if not rows.numel():
+            return rows
+        words = rows.view(word).unflatten(-2, (-1, PANEL))
+        return words.mT.flatten().view(rows.dtype).view(rows.shape)
+
+    return Packed(interleave(packed.codes, torch.int32), interleave(packed.scales, torch.int16))
+
+
+_INTO_PANELS = {fp8.FORMAT: _fp8_panels, q3k.FORMAT: _q3k_panels}
 
 
 def _blocks(weight: FP8Tensor) -> tuple[Tensor | int, ...]:

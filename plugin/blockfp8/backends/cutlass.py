@@ -27,7 +27,7 @@ class Cutlass(Backend):
 
     def declines(self, block: Block, dtype: torch.dtype) -> str | None:
         if block != WEIGHT_BLOCK:
-            return "it takes 128x128 weight scales, not per-channel ones"
+            return "it takes FP8 with 128x128 weight scales, not per-channel ones or Q3_K"
         if dtype != torch.bfloat16:
             return f"it takes bfloat16 activations, not {dtype}"
         return None

@@ -4,17 +4,19 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from blockfp8.backends.base import Backend, ExpertsChunk, Ops, scale_pitch
+from blockfp8.backends.base import Backend, ExpertsChunk, Ops, Packed, scale_pitch
 from blockfp8.formats import fp8
-from blockfp8.formats.fp8 import ACTIVATION_BLOCK, FP8, GATE_ACTIVATIONS, GROUP
+from blockfp8.formats.base import Format
+from blockfp8.formats.fp8 import GATE_ACTIVATIONS, GROUP
 
 
-def _quantize(x: Tensor, lead: int, pow2: bool, variant: str = "") -> tuple[Tensor, Tensor]:
+def _quantize(
+    x: Tensor, lead: int, pow2: bool, variant: str = "", format: Format = fp8.FORMAT
+) -> tuple[Tensor, Tensor]:
     tokens, columns = x.shape
-    padded = pad(x, (lead, -(lead + columns) % GROUP, 0, scale_pitch(tokens) - tokens))
-    quantized = fp8.quantize(padded, ACTIVATION_BLOCK, pow2)
-    scales = quantized.scales.T.clone(memory_format=torch.contiguous_format)
-    return quantized.values[:tokens].view(torch.uint8), scales
+    padded = pad(x, (lead, -(lead + columns) % format.columns, 0, scale_pitch(tokens) - tokens))
+    values, scales = format.quantize_activations(padded, pow2)
+    return values[:tokens].view(torch.uint8), scales.T.clone(memory_format=torch.contiguous_format)
 
 
 def _quantize_rows(x: Tensor, pow2: bool, variant: str = "") -> tuple[Tensor, Tensor]:
@@ -30,29 +32,35 @@ def _gemm(
     dtype: torch.dtype,
     variant: str = "",
 ) -> Tensor:
-    tokens, features, groups = codes.shape[0], weight.shape[0], scales.shape[0]
+    (tokens, depth), features = codes.shape, weight.shape[0]
+    format = Packed(weight, weight_scales).format
     if weight_scales.shape[0] != features:
         weight_scales = weight_scales.repeat_interleave(GROUP, dim=0)[:features]
-    weight_scales = weight_scales.expand(features, groups)
+    weight_scales = weight_scales.expand(features, depth // format.columns).float()
 
+    size, operands = (
+        format.activation_group,
+        (codes.view(format.activation_dtype), format.decode(weight)),
+    )
     total = codes.new_zeros((tokens, features), dtype=torch.float32)
-    for group in range(groups):
-        a, b = (matrix.narrow(1, group * GROUP, GROUP).view(FP8) for matrix in (codes, weight))
-        product = (a.double() @ b.double().T).float()  # exact, so the batch cannot change it
-        total += product * (scales[group, :tokens, None] * weight_scales[:, group])
+    for start in range(0, depth, size):
+        a, b = (matrix.narrow(1, start, size).double() for matrix in operands)
+        product = (a @ b.T).float()  # exact, so the batch cannot change it
+        scale = scales[start // size, :tokens, None] * weight_scales[:, start // format.columns]
+        total += product * scale
     return total.to(dtype)
 
 
 def _experts(chunk: ExpertsChunk) -> None:
     """Every expert sees every token, so that no shape depends on the ids and graphs can replay."""
     x, ids, dtype = chunk.x, chunk.ids, chunk.x.dtype
-    activations = _quantize(x, 0, chunk.pow2)
+    activations = _quantize(x, 0, chunk.pow2, format=chunk.gate_up.format)
     by_route = x.new_zeros((*ids.shape, chunk.out.shape[1]), dtype=torch.float32)
     for expert in range(len(chunk.down.codes)):
         gate_up, down = ((w.codes[expert], w.scales[expert]) for w in (chunk.gate_up, chunk.down))
         gate, up = _gemm(*activations, *gate_up, dtype).float().chunk(2, dim=1)
         gated = GATE_ACTIVATIONS[chunk.activation](gate) * up
-        product = _gemm(*_quantize(gated, 0, chunk.pow2), *down, dtype)
+        product = _gemm(*_quantize(gated, 0, chunk.pow2, format=chunk.down.format), *down, dtype)
         weighted = chunk.weights[..., None] * product[:, None]
         by_route = torch.where(ids[..., None] == expert, weighted, by_route)
     is_bad = (ids < -1) | (ids >= len(chunk.down.codes))

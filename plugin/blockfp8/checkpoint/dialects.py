@@ -8,7 +8,7 @@ from pydantic import BaseModel, BeforeValidator, Field, ValidationError
 
 from blockfp8.checkpoint.errors import CheckpointError
 from blockfp8.checkpoint.names import NameList
-from blockfp8.checkpoint.scheme import Activations, Scheme
+from blockfp8.checkpoint.scheme import Q3K_VERSION, Activations, Scheme
 from blockfp8.formats.fp8 import (
     ACTIVATION_BLOCK,
     CHANNEL_BLOCK,
@@ -181,6 +181,18 @@ class _Mistral(_Reader):
         )
 
 
+class _Q3K(_Reader):
+    """Our own. It describes the layers that stayed FP8; Q3_K leaves nothing to choose."""
+
+    format: Literal["q3k"]
+    weight_block_size: _Block
+    scale_fmt: _ScaleFormat = None
+
+    def scheme(self) -> Scheme:
+        pow2, blocks = self.scale_fmt == "ue8m0", (self.weight_block_size,)
+        return Scheme(pow2, self.skipped, blocks, dialect="q3k")
+
+
 def read_scheme(config: object) -> Scheme:
     if not isinstance(config, Mapping):
         raise CheckpointError(f"quantization_config is {reprlib.repr(config)}, not a JSON object")
@@ -198,6 +210,16 @@ def _reader_for(config: Mapping[Any, Any]) -> tuple[type[_Reader], Mapping[Any, 
         return _Fp8, config
     if name == "compressed-tensors":
         return _CompressedTensors, config
+    if name == "blockfp8":
+        found = config.get("format"), config.get("version")
+        if found != ("q3k", Q3K_VERSION) or type(found[1]) is not int:
+            raise CheckpointError(
+                "this checkpoint's quantization_config has format={} and version={}. This blockfp8 "
+                "reads only version {} of q3k: upgrade it, or convert the model again.".format(
+                    *map(reprlib.repr, found), Q3K_VERSION
+                )
+            )
+        return _Q3K, config
     if not name or (isinstance(name, str) and name.startswith("modelopt")):
         if isinstance(nested := config.get("quantization"), Mapping):
             return _ModelOpt, nested

@@ -15,6 +15,7 @@ from blockfp8.checkpoint.model import open_checkpoint
 from blockfp8.checkpoint.roles import is_linear_layer, is_worth_quantizing
 from blockfp8.checkpoint.scheme import BLOCK_NAMES, Scheme
 from blockfp8.checkpoint.servable import check_servable
+from blockfp8.formats import format_of
 from blockfp8.formats.fp8 import WEIGHT_BLOCK, Block
 from blockfp8.formats.grid import kernel_block
 
@@ -63,7 +64,7 @@ def inspect_model(model: str, ranks: int) -> Inspection:
     sizes: dict[tuple[str, str, str], dict[str, int]] = defaultdict(lambda: defaultdict(int))
     for weight in sorted(weights, key=lambda weight: _in_order(weight.module)):
         block = blocks.get(weight.name)
-        served = f"FP8, {BLOCK_NAMES[block]}" if block else "unquantized"
+        served = f"{format_of(block).name}, {BLOCK_NAMES[block]}" if block else "unquantized"
         pattern = re.sub(r"(?<=\.)\d+(?=\.|$)", "*", weight.module)
         sizes[pattern, weight.header.dtype, served][weight.module] += weight.header.size
     return Inspection(

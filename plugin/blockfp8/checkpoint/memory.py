@@ -8,23 +8,14 @@ from typing import NamedTuple
 
 from blockfp8.checkpoint.errors import CheckpointError
 from blockfp8.checkpoint.model import Checkpoint, ModelConfig
-from blockfp8.checkpoint.roles import is_embedding_or_head, is_router
+from blockfp8.checkpoint.roles import fused_with, is_cut_by_column, is_embedding_or_head, is_router
 from blockfp8.checkpoint.weights import Weight
-from blockfp8.formats.fp8 import GROUP, Block, ceil_div, grid_shape
+from blockfp8.formats import format_of
+from blockfp8.formats.fp8 import Block, ceil_div, grid_shape
 from blockfp8.formats.grid import cover, kernel_block, layer_number, stack_rows, whole_blocks
 
-_BY_COLUMN = {"o_proj", "out_proj", "down_proj", "wo", "w2", "fc2", "dense", "dense_4h_to_h"}
-_BY_COLUMN |= {"output_linear"}
 _BY_KV_HEAD = {"k_proj", "v_proj", "wk", "wv"}
 _REPLICATED = re.compile(r"\.(q_a_proj|kv_a_proj_with_mqa|wq_a|wkv_a_with_mqa|indexer\.\w+)$")
-_FUSED = [
-    ("q_proj", "k_proj", "v_proj"),
-    ("gate_proj", "up_proj"),
-    ("q_a_proj", "kv_a_proj_with_mqa"),
-    ("in_proj_qkv", "in_proj_z"),
-    ("wq", "wk", "wv"),
-    ("w1", "w3"),
-]
 UNQUANTIZED_BYTES = 2
 
 
@@ -39,7 +30,7 @@ def rank_footprints(
     ranks: int,
     row_multiple: Callable[[Block], int],
 ) -> list[Footprint]:
-    """`blocks` has the weights that run in FP8. Draft layers, loaded on demand, are left out."""
+    """`blocks` has the weights that run quantized. Draft layers, loaded on demand, are left out."""
     config = checkpoint.config
     heads = config.count("num_attention_heads", "n_heads") or ranks
     kv_heads = config.count("num_key_value_heads", "n_kv_heads") or heads
@@ -51,7 +42,7 @@ def rank_footprints(
     layers = defaultdict(list)
     for weight in checkpoint.weights.values():
         if not _is_draft(weight.name, config):
-            layers[_fused_name(weight)].append(weight)
+            layers[weight.module if weight.is_expert else weight.kernel].append(weight)
     counted = {name for w in checkpoint.weights.values() for name in (w.name, w.scale)}
     rest = sum(
         math.prod(header.shape) * UNQUANTIZED_BYTES
@@ -77,49 +68,52 @@ class _Rank(NamedTuple):
     row_multiple: Callable[[Block], int]
 
     def layer(self, weights: list[Weight], blocks: Mapping[str, Block]) -> Iterator[Footprint]:
-        fp8 = [weight for weight in weights if weight.name in blocks]
+        quantized = [weight for weight in weights if weight.name in blocks]
         for weight in weights:
             if weight.name not in blocks:
                 yield Footprint(self._elements(weight) * UNQUANTIZED_BYTES)
             if weight.projection in ("kv_b_proj", "wkv_b"):  # MLA keeps a copy of its own
                 yield Footprint(self._elements(weight) * UNQUANTIZED_BYTES)
-        if fp8:
-            block = kernel_block({blocks[weight.name] for weight in fp8})
-            yield from self._experts(fp8, block) if fp8[0].is_expert else self._dense(fp8, block)
+        if quantized:
+            yield from (self._experts if quantized[0].is_expert else self._dense)(quantized, blocks)
 
     def _elements(self, weight: Weight) -> int:
         if weight.is_expert or is_embedding_or_head(weight.module):
             return ceil_div(math.prod(weight.header.shape), self.ranks)
         return sum(size for _, size in self._rows(weight)) * self._columns(weight)[1]
 
-    def _dense(self, weights: list[Weight], block: Block) -> Iterator[Footprint]:
-        order = [name for names in _FUSED for name in names]
-        weights.sort(key=lambda w: order.index(w.projection) if w.projection in order else 0)
+    def _dense(self, weights: list[Weight], blocks: Mapping[str, Block]) -> Iterator[Footprint]:
+        block = kernel_block({blocks[weight.name] for weight in weights})
+        weights.sort(key=lambda weight: fused_with(weight.projection).index(weight.projection))
         shards = [shard for weight in weights for shard in self._rows(weight)]
         first_column, columns = self._columns(weights[0])
         height = stack_rows(shards, block[0])[-1] + shards[-1][1]
+        lead = cover(first_column, columns, format_of(block).columns).lead
         real = sum(size for _, size in shards) * columns
-        yield self._packed(1, (height, cover(first_column, columns).lead + columns), real, block)
+        yield self._packed(1, (height, lead + columns), real, block)
 
-    def _experts(self, weights: list[Weight], block: Block) -> Iterator[Footprint]:
-        downs = [weight for weight in weights if weight.projection in _BY_COLUMN] or weights
-        experts = sum(w.header.shape[0] if w.is_stack else 1 for w in downs)
-        hidden, width = downs[0].matrix_shape
-        own = whole_blocks(width, self.rank, self.ranks, layer_number(downs[0].module))
-        padded = (own.stop - own.start) * GROUP
-        real = hidden * len(range(width)[own.start * GROUP : own.stop * GROUP])
-        yield self._packed(experts, (2 * padded, hidden), 2 * real, block)
-        yield self._packed(experts, (hidden, padded), real, block)
+    def _experts(self, weights: list[Weight], blocks: Mapping[str, Block]) -> Iterator[Footprint]:
+        downs = [weight for weight in weights if is_cut_by_column(weight.projection)] or weights
+        gates = [weight for weight in weights if not is_cut_by_column(weight.projection)] or weights
+        first, second = (kernel_block({blocks[w.name] for w in side}) for side in (gates, downs))
+        experts = sum(w.shape[0] if w.is_stack else 1 for w in downs)
+        (hidden, width), unit = downs[0].matrix_shape, format_of(second).columns
+        own = whole_blocks(width, self.rank, self.ranks, layer_number(downs[0].module), unit)
+        padded = (own.stop - own.start) * unit
+        real = hidden * len(range(width)[own.start * unit : own.stop * unit])
+        yield self._packed(experts, (2 * padded, hidden), 2 * real, first)
+        yield self._packed(experts, (hidden, padded), real, second)
 
     def _packed(self, count: int, shape: tuple[int, int], real: int, block: Block) -> Footprint:
-        rows = shape[0] + -shape[0] % self.row_multiple(block)
-        codes = rows * ceil_div(shape[1], GROUP) * GROUP
-        scales = 4 * math.prod(grid_shape((rows, shape[1]), block))
-        return Footprint(count * (codes + scales), count * (codes - real))
+        format, rows = format_of(block), shape[0] + -shape[0] % self.row_multiple(block)
+        codes = rows * ceil_div(shape[1], format.columns) * format.code_bytes
+        scales = format.scale_dtype.itemsize * math.prod(grid_shape((rows, shape[1]), block))
+        padding = codes - real * format.code_bytes // format.columns
+        return Footprint(count * (codes + scales), count * padding)
 
     def _columns(self, weight: Weight) -> tuple[int, int]:
         columns = weight.matrix_shape[1]
-        return self._share(0, columns, self.ranks if weight.projection in _BY_COLUMN else 1)
+        return self._share(0, columns, self.ranks if is_cut_by_column(weight.projection) else 1)
 
     def _rows(self, weight: Weight) -> list[tuple[int, int]]:
         """The first row and the size of its share of each part of `weight`."""
@@ -128,7 +122,7 @@ class _Rank(NamedTuple):
             weight.projection,
             min(self.ranks, self.kv_heads),
         )
-        if name in _BY_COLUMN or _REPLICATED.search(weight.module) or is_router(weight.module):
+        if is_cut_by_column(name) or _REPLICATED.search(weight.module) or is_router(weight.module):
             return [(0, rows)]
         if name == "gate_up_proj":
             return [self._share(start, rows // 2, self.ranks) for start in (0, rows // 2)]
@@ -141,13 +135,6 @@ class _Rank(NamedTuple):
     def _share(self, start: int, size: int, ways: int) -> tuple[int, int]:
         each = ceil_div(size, ways)
         return start + each * (self.rank * ways // self.ranks), each
-
-
-def _fused_name(weight: Weight) -> str:
-    if weight.is_expert:
-        return weight.module
-    first = next((names[0] for names in _FUSED if weight.projection in names), weight.projection)
-    return weight.module.removesuffix(weight.projection) + first
 
 
 def _is_draft(name: str, config: ModelConfig) -> bool:

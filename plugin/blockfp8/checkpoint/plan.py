@@ -1,13 +1,15 @@
-"""Decides which of vLLM's modules run in FP8, and in blocks of which size."""
+"""Decides which of vLLM's modules run quantized, and in blocks of which size."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 
 from blockfp8.checkpoint.errors import CheckpointError
 from blockfp8.checkpoint.names import NameList
-from blockfp8.checkpoint.roles import is_router
+from blockfp8.checkpoint.roles import is_cut_by_column, is_router
 from blockfp8.checkpoint.scheme import Scheme
+from blockfp8.checkpoint.servable import only_partly_q3k
 from blockfp8.checkpoint.weights import Weight
+from blockfp8.formats import q3k
 from blockfp8.formats.fp8 import Block
 from blockfp8.formats.grid import kernel_block
 
@@ -19,10 +21,13 @@ class Plan:
         self._declared = set(scheme.blocks if scheme else ())
         self._skipped = NameList(scheme.skipped if scheme else ())
         self._blocks: dict[str, set[Block]] = {}  # empty for an unquantized module
+        self._down_blocks: dict[str, set[Block]] = {}  # experts have these apart
         spellings: Counter[str] = Counter()
         self.scale_suffixes: set[str] = set()  # such as `q_proj.scale`
         for weight in weights:
-            self._blocks.setdefault(weight.module, set()).update(filter(None, [weight.block]))
+            is_down = weight.is_expert and is_cut_by_column(weight.projection)
+            blocks = self._down_blocks if is_down else self._blocks
+            blocks.setdefault(weight.module, set()).update(filter(None, [weight.block]))
             if weight.scale:
                 spellings[weight.scale.rpartition(".")[2]] += 1
                 self.scale_suffixes.add(".".join(weight.scale.split(".")[-2:]))
@@ -42,14 +47,22 @@ class Plan:
         self._skipped = NameList(list(dict.fromkeys([*entries, *map(alias, entries)])))
 
     def block(self, module: str, parts: Sequence[str]) -> Block | None:
-        """What its kernels take, or None if no part of it is FP8.
+        """What its kernels take, or None if no part of it is quantized.
 
         `parts` are the modules that `module` fuses; a checkpoint may hold either.
         """
         parts_are_known = any(part in self._stored_names for part in parts)
         if module in self._stored_names or (not parts_are_known and self._is_skipped(module)):
             parts = [module]
-        blocks = set().union(*map(self._blocks_of, parts))
+        of_parts = list(map(self._blocks_of, parts))
+        blocks = set().union(*of_parts)
+        if q3k.BLOCK in blocks and any(each != {q3k.BLOCK} for each in of_parts):
+            raise only_partly_q3k(*parts)
+        return kernel_block(blocks) if blocks else None
+
+    def down_block(self, experts: str) -> Block | None:
+        """Of their last projection, if the headers tell. `block` gives that of the first two."""
+        blocks = self._down_blocks.get(self._stored_names.get(experts, ""))
         return kernel_block(blocks) if blocks else None
 
     def is_named(self, module: str, names: NameList) -> bool:

@@ -16,6 +16,27 @@ _IN_A_LAYER = re.compile(r"(^|\.)\d+\.")
 _READ_DIRECTLY = re.compile(
     r"(norm\w*|_emb|\.(eh_proj|weights_proj|in_proj_(a|b|ba)|(mixer|mamba)\.\w+_proj))$"
 )
+_BY_COLUMN = {"o_proj", "out_proj", "down_proj", "wo", "w2", "fc2", "dense", "dense_4h_to_h"}
+_BY_COLUMN |= {"output_linear"}
+_FUSED = [
+    ("q_proj", "k_proj", "v_proj"),
+    ("gate_proj", "up_proj"),
+    ("q_a_proj", "kv_a_proj_with_mqa"),
+    ("in_proj_qkv", "in_proj_z"),
+    ("wq", "wk", "wv"),
+    ("wq_a", "wkv_a_with_mqa"),
+    ("w1", "w3"),
+]
+
+
+def is_cut_by_column(projection: str) -> bool:
+    """Tensor parallelism divides its inputs."""
+    return projection in _BY_COLUMN
+
+
+def fused_with(projection: str) -> tuple[str, ...]:
+    """The projections that vLLM joins into one layer with this one, in their order."""
+    return next((names for names in _FUSED if projection in names), (projection,))
 
 
 def is_router(module: str) -> bool:

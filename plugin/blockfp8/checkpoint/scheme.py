@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from blockfp8.formats import q3k
 from blockfp8.formats.fp8 import (
     ACTIVATION_BLOCK,
     CHANNEL_BLOCK,
@@ -16,14 +17,16 @@ BLOCK_NAMES = {
     ACTIVATION_BLOCK: "1x128 groups",
     CHANNEL_BLOCK: "one scale a channel",
     TENSOR_BLOCK: "one scale a tensor",
+    q3k.BLOCK: "blocks of 256",
 }
+Q3K_VERSION = 1  # of our own checkpoints; see docs/q3k.md
 
 Activations = Literal["1x128", "per-token", "per-tensor", "static", "unquantized"]
 
 
 @dataclass(frozen=True)
 class Scheme:
-    """e4m3 weights. Which layers have them, only the tensors can tell."""
+    """Which layers are quantized, and to which format, only the tensors can tell."""
 
     pow2: bool = False  # activation scales are rounded up to powers of two
     skipped: tuple[str, ...] = ()  # modules that it says were left unquantized
@@ -31,6 +34,10 @@ class Scheme:
     activations: Activations = "1x128"  # what it asks for; we run 1x128
     has_kv_cache_scales: bool = False
     dialect: str = "fp8"
+
+    @property
+    def has_q3k(self) -> bool:
+        return self.dialect == "q3k"
 
     @property
     def activations_note(self) -> str | None:

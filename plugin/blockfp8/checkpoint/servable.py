@@ -41,18 +41,28 @@ def joins_inside_a_block(weight: Weight, block: Block) -> bool:
     return is_joined and block[0] == GROUP and weight.matrix_shape[0] % (2 * GROUP) > 0
 
 
+def only_partly_q3k(*names: str) -> CheckpointError:
+    return CheckpointError(
+        f"vLLM joins {' and '.join(names)}, so all of them must be Q3_K or none. "
+        "`blockfp8 convert --keep-fp8` can name them."
+    )
+
+
 def check_servable(weights: Iterable[Weight], config: ModelConfig) -> None:
     if config.model_type.startswith("deepseek_v4"):
         raise CheckpointError(f"vLLM runs {config.model_type} on kernels of its own. {INSTEAD}")
     first_of_experts: dict[str, Weight] = {}
+    first_of_kernel: dict[str, Weight] = {}
     for weight in weights:
+        if (sibling := first_of_kernel.setdefault(weight.kernel, weight)).is_q3k != weight.is_q3k:
+            raise only_partly_q3k(sibling.name, weight.name)
         if weight.is_expert:
             first = first_of_experts.setdefault(weight.module, weight)
             if (first.block is None) != (weight.block is None):
-                fp8, other = (first, weight) if first.block else (weight, first)
+                quantized, other = (first, weight) if first.block else (weight, first)
                 raise CheckpointError(
-                    f"{other.name} is unquantized, but {fp8.name} is FP8, and a layer's experts "
-                    "run in one kernel, so all of them must be FP8 or none."
+                    f"{other.name} is unquantized, but {quantized.name} is not, and a layer's "
+                    "experts run in one kernel, so all of them must be quantized or none."
                 )
         if weight.block is None:
             continue

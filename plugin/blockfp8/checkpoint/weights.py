@@ -8,11 +8,13 @@ from blockfp8.checkpoint.dialects import INSTEAD
 from blockfp8.checkpoint.errors import CheckpointError
 from blockfp8.checkpoint.files import DTYPES, Header
 from blockfp8.checkpoint.names import MAX_NAME_LENGTH
+from blockfp8.checkpoint.roles import fused_with, is_cut_by_column
 from blockfp8.checkpoint.scales import SCALE_DTYPES, WEIGHT_SCALES, companion, find_block
 from blockfp8.checkpoint.scheme import Scheme
+from blockfp8.formats import q3k
 from blockfp8.formats.fp8 import TENSOR_BLOCK, Block
 
-FP8_NAME = "F8_E4M3"
+FP8_NAME, Q3K_NAME = "F8_E4M3", "U8"
 REAL_NAMES = ("BF16", "F16", "F32")
 
 _ONE_EXPERT = re.compile(r"(?P<module>.*\.experts)\.\d+\.(?P<projection>\w+)\.weight")
@@ -34,7 +36,7 @@ class Weight(NamedTuple):
     is_expert: bool = False
     is_transposed: bool = False
     scale: str | None = None  # its tensor's name, if the weight is FP8
-    block: Block | None = None  # of [outputs, inputs], however it is stored
+    block: Block | None = None  # if it is quantized: of [outputs, inputs], however it is stored
     shares_scale: bool = False  # a single one is for the whole stack
 
     @property
@@ -42,9 +44,26 @@ class Weight(NamedTuple):
         return len(self.header.shape) == 3
 
     @property
+    def is_q3k(self) -> bool:
+        return self.block == q3k.BLOCK
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """In weights, where the header's may count bytes."""
+        *rows, last = self.header.shape
+        return (*rows, last // q3k.BLOCK_BYTES * q3k.COLUMNS if self.is_q3k else last)
+
+    @property
+    def kernel(self) -> str:
+        """The same for weights that vLLM joins for one product, as it does q, k and v."""
+        if self.is_expert:
+            return f"{self.module}.{'down' if is_cut_by_column(self.projection) else 'gate_up'}"
+        return self.module.removesuffix(self.projection) + fused_with(self.projection)[0]
+
+    @property
     def matrix_shape(self) -> tuple[int, int]:
         """[outputs, inputs]."""
-        return self.as_stored((self.header.shape[-2], self.header.shape[-1]))
+        return self.as_stored((self.shape[-2], self.shape[-1]))
 
     def as_stored(self, sizes: tuple[int, int]) -> tuple[int, int]:
         return (sizes[1], sizes[0]) if self.is_transposed else sizes
@@ -104,6 +123,13 @@ def _with_scale(weight: Weight, headers: Mapping[str, Header], scheme: Scheme | 
         if scales and not scales[0].endswith(".scale"):  # some routers have a `scale` of their own
             raise unquantized_with_scale(name, dtype, scales[0])
         return weight
+    if dtype == Q3K_NAME and scheme and scheme.has_q3k:
+        if scales or weight.is_transposed or weight.header.shape[-1] % q3k.BLOCK_BYTES:
+            raise CheckpointError(
+                f"{name} is not Q3_K, whose rows are blocks of {q3k.BLOCK_BYTES} bytes that hold "
+                "their own scales"
+            )
+        return weight._replace(block=q3k.BLOCK)
     if dtype != FP8_NAME:
         raise CheckpointError(f"{name} is {dtype}, neither FP8 (e4m3) nor unquantized. {INSTEAD}")
     if not scheme:

@@ -68,7 +68,7 @@ def inspect(
 def convert(
     src: Model,
     dst: Annotated[Path, typer.Argument(help="A new folder.")],
-    format: Annotated[Literal["fp8", "compressed-tensors", "bf16"], typer.Option()],
+    format: Annotated[Literal["fp8", "compressed-tensors", "q3k", "bf16"], typer.Option()],
     block: Annotated[
         Literal["128x128", "tensor"] | None,
         typer.Option(help="What shares a scale.", show_default="128x128, or as in an FP8 source"),
@@ -80,8 +80,14 @@ def convert(
         list[str] | None,
         typer.Option(help="Leave a module unquantized: a name, a glob or re:PATTERN. Repeatable."),
     ] = None,
+    keep_fp8: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--keep-fp8", help="With --format q3k, a module that is FP8 instead. Repeatable."
+        ),
+    ] = None,
 ) -> None:
     """Rewrite a checkpoint in another format, a few tensors at a time."""
     from blockfp8.cli.convert_command import run
 
-    run(src, dst, format, block, pow2, ignore or [])
+    run(src, dst, format, block, pow2, ignore or [], keep_fp8 or [])

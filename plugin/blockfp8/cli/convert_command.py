@@ -24,7 +24,13 @@ MAX_WORKERS = 4  # each holds one matrix
 
 
 def run(
-    source: str, destination: Path, format: Format, block: str | None, pow2: bool, ignore: list[str]
+    source: str,
+    destination: Path,
+    format: Format,
+    block: str | None,
+    pow2: bool,
+    ignore: list[str],
+    keep_fp8: list[str],
 ) -> None:
     for ending in signal.SIGTERM, signal.SIGHUP:  # clean up as after Ctrl-C
         if signal.getsignal(ending) == signal.SIG_DFL:  # nohup has one ignored
@@ -35,7 +41,7 @@ def run(
     errors = plain_console(stderr=True)
     columns = BarColumn(), DownloadColumn(binary_units=True), TransferSpeedColumn()
     with errors_as_messages(CheckpointError, OSError):
-        request = Request(format, BLOCKS[block], pow2, tuple(ignore))
+        request = Request(format, BLOCKS[block], pow2, tuple(ignore), tuple(keep_fp8))
         conversion = Conversion(source, destination, request)
         unfinished = [
             f"{path} is unfinished, and can be deleted" for path in leftovers(destination)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import gelu, pad, silu
 
-Block = tuple[int, int]
+from blockfp8.formats.base import Block, Format
 
 GROUP = 128
 WEIGHT_BLOCK: Block = (GROUP, GROUP)
@@ -52,6 +52,14 @@ class FP8Tensor:
         if self.scales.device != self.values.device:
             raise ValueError(f"values are on {self.values.device}, scales on {self.scales.device}")
 
+    @property
+    def shape(self) -> torch.Size:
+        return self.values.shape
+
+    @property
+    def device(self) -> torch.device:
+        return self.values.device
+
     def dequantize(self) -> Tensor:
         """The real numbers, in float32."""
         blocks = _to_blocks(self.values.float(), self.block)
@@ -68,6 +76,29 @@ def quantize(x: Tensor, block: Block, pow2: bool) -> FP8Tensor:
         scales = _round_up_to_power_of_two(scales)
     values = (blocks / scales[..., None, :, None]).clamp_(-MAX_VALUE, MAX_VALUE)
     return FP8Tensor(_from_blocks(values, x.shape).to(FP8).contiguous(), scales, block)
+
+
+class _Fp8(Format):
+    name = "FP8"
+    dtype, scale_dtype = FP8, torch.float32
+    columns = stored_bytes = code_bytes = GROUP
+    activation_dtype, activation_group = FP8, GROUP
+
+    def split(self, weight: FP8Tensor) -> tuple[Tensor, Tensor]:
+        return weight.values.view(torch.uint8), weight.scales
+
+    def join(self, codes: Tensor, scales: Tensor, block: Block) -> FP8Tensor:
+        return FP8Tensor(codes.view(FP8), scales, block)
+
+    def decode(self, codes: Tensor) -> Tensor:
+        return codes.view(FP8)
+
+    def quantize_activations(self, x: Tensor, pow2: bool) -> tuple[Tensor, Tensor]:
+        quantized = quantize(x, ACTIVATION_BLOCK, pow2)
+        return quantized.values, quantized.scales
+
+
+FORMAT = _Fp8()
 
 
 def grid_shape(shape: tuple[int, ...], block: Block) -> tuple[int, ...]:

@@ -1,4 +1,4 @@
-"""Where a shard of a weight lies on the checkpoint's grid of 128-blocks."""
+"""Where a shard of a weight lies on the checkpoint's grid of blocks."""
 
 import re
 from collections.abc import Collection, Iterable
@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from blockfp8.formats import q3k
 from blockfp8.formats.fp8 import CHANNEL_BLOCK, GROUP, WEIGHT_BLOCK, Block, ceil_div, grid_shape
 
 
@@ -32,13 +33,13 @@ def stack_rows(shards: Iterable[tuple[int, int]], height: int) -> list[int]:
     return starts
 
 
-def whole_blocks(size: int, rank: int, ranks: int, turn: int) -> slice:
+def whole_blocks(size: int, rank: int, ranks: int, turn: int, block: int = GROUP) -> slice:
     """A rank's blocks of an axis that may be divided anywhere, as an expert's width may.
 
     Some ranks get one block more than others. With each `turn` the next ones do, so that over a
     model's layers every rank holds about as much.
     """
-    each, extra = divmod(ceil_div(size, GROUP), ranks)
+    each, extra = divmod(ceil_div(size, block), ranks)
     place = (rank - turn * extra) % ranks
     first = place * each + min(place, extra)
     return slice(first, first + each + (place < extra))
@@ -51,6 +52,9 @@ def layer_number(module: str) -> int:
 
 def kernel_block(blocks: Collection[Block]) -> Block:
     """The coarsest block size that backends pack and that can hold the scales of all these."""
+    if q3k.BLOCK in blocks:
+        assert set(blocks) == {q3k.BLOCK}, "one kernel takes one format"
+        return q3k.BLOCK
     if all(height != 1 for height, _ in blocks):
         return WEIGHT_BLOCK
     return CHANNEL_BLOCK if all(width == -1 for _, width in blocks) else (1, GROUP)

@@ -18,7 +18,9 @@ def adopt_layers(model: Any) -> None:
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     fits = weight.shape[1] % DEPTH_MULTIPLE == 0 and weight.is_contiguous()
-    if not (fits and weight.dtype in _SLOW_IN_TORCH):
+    # For one token, ours reads a 16-bit weight faster than oneDNN does.
+    is_single = x.numel() == x.shape[-1] and weight.dtype != torch.float32
+    if not (fits and (weight.dtype in _SLOW_IN_TORCH or is_single)):
         return nn.functional.linear(x, weight, bias)
     rows = x.reshape(-1, x.shape[-1]).contiguous()
     return torch.ops.blockfp8_host.linear(rows, weight, bias).view(*x.shape[:-1], len(weight))

@@ -12,6 +12,7 @@ from blockfp8.host.ops import register_ops
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
+    from vllm.config.kernel import IrOpPriorityConfig
     from vllm.v1.attention.selector import AttentionSelectorConfig
 
 # vLLM prints only the loggers under its own name.
@@ -43,6 +44,21 @@ class HostPlatform(CpuPlatform):
     @classmethod
     def import_kernels(cls) -> None:
         register_ops()
+
+    @classmethod
+    def import_ir_kernels(cls) -> None:
+        super().import_ir_kernels()
+        import blockfp8.host.norm  # noqa: F401 (registers itself with vLLM)
+
+    @classmethod
+    def get_default_ir_op_priority(cls, vllm_config: "VllmConfig") -> "IrOpPriorityConfig":
+        from vllm.config import CompilationMode
+        from vllm.config.kernel import IrOpPriorityConfig
+
+        # A compiler does better with the definition, which it can fuse.
+        is_eager = vllm_config.compilation_config.mode == CompilationMode.NONE
+        norms = [*["blockfp8_host"] * is_eager, "native"]
+        return IrOpPriorityConfig.with_default(["native"], rms_norm=norms, fused_add_rms_norm=norms)
 
     @classmethod
     def uses_standalone_cpu_model_runner(cls) -> bool:

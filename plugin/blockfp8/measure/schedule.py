@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 import torch
 
 from blockfp8.backends.worker import Send, Worker, WorkerLost, first_line
-from blockfp8.measure import bench_experts, bench_linear, bench_quantizers
+from blockfp8.measure import bench_experts, bench_linear, bench_q3k, bench_quantizers
 from blockfp8.measure.bench import Contest, Measurement, Track
 from blockfp8.measure.ceiling import Ceiling
 from blockfp8.measure.timing import Effort
@@ -31,8 +31,8 @@ class Result(NamedTuple):
 
 
 def heats_for(device: torch.device) -> list[Heat]:
-    kind = device.type
-    return [*bench_linear.HEATS[kind], *bench_experts.HEATS[kind], *bench_quantizers.HEATS[kind]]
+    modules = bench_linear, bench_experts, bench_q3k, bench_quantizers
+    return [heat for module in modules for heat in module.HEATS[device.type]]
 
 
 def run_heats(

@@ -2,8 +2,17 @@
 
 from blockfp8.backends.selection import available_backends
 from blockfp8.formats.fp8 import FP8Tensor
+from blockfp8.formats.q3k import Q3KTensor
 from blockfp8.ops.experts import Experts
 from blockfp8.ops.linear import Linear
-from blockfp8.ops.quantization import quantize
+from blockfp8.ops.quantization import quantize, quantize_q3k
 
-__all__ = ["Experts", "FP8Tensor", "Linear", "available_backends", "quantize"]
+__all__ = [
+    "Experts",
+    "FP8Tensor",
+    "Linear",
+    "Q3KTensor",
+    "available_backends",
+    "quantize",
+    "quantize_q3k",
+]

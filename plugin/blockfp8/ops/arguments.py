@@ -5,6 +5,7 @@ from collections.abc import Collection
 import torch
 from torch import Tensor
 
+from blockfp8.formats import Quantized, q3k
 from blockfp8.formats.fp8 import FP8, FP8Tensor, check_tensor
 
 
@@ -21,15 +22,19 @@ def check_input(
         )
 
 
-def check_weight(name: str, weight: FP8Tensor, axes: int) -> None:
-    if not isinstance(weight, FP8Tensor):
+def check_weight(name: str, weight: Quantized, axes: int) -> None:
+    if not isinstance(weight, Quantized):
         raise TypeError(
-            f"{name} must be an FP8Tensor, as from blockfp8.quantize, not {type(weight).__name__}"
+            f"{name} must be an FP8Tensor or a Q3KTensor, as from blockfp8.quantize or "
+            f"quantize_q3k, not {type(weight).__name__}"
         )
-    if weight.values.dim() != axes:
-        raise ValueError(f"{name} must have {axes} axes, not the shape {list(weight.values.shape)}")
-    check_values(name, weight.values)
-    check_scales(name, weight.scales)
+    if len(weight.shape) != axes:
+        raise ValueError(f"{name} must have {axes} axes, not the shape {list(weight.shape)}")
+    if isinstance(weight, FP8Tensor):
+        check_values(name, weight.values)
+        check_scales(name, weight.scales)
+    else:
+        check_values(name, weight.blocks)
 
 
 def check_values(name: str, values: Tensor) -> None:
@@ -39,9 +44,11 @@ def check_values(name: str, values: Tensor) -> None:
 
 
 def holds_nan(tensor: Tensor) -> bool:
-    """Takes no copy."""
+    """Of real numbers or a checkpoint's quantized weight. Takes no copy of it."""
     if not tensor.numel():
         return False
+    if tensor.dtype == q3k.FORMAT.dtype:
+        return not q3k.block_scales(tensor).isfinite().all()
     if tensor.dtype != FP8:
         return bool(tensor.amax().isnan())
     # The NaN codes, 0x7F and 0xFF, are the largest of each byte type.

@@ -6,7 +6,8 @@ from torch.nn.functional import pad
 
 from blockfp8.backends.base import Backend, Packed
 from blockfp8.backends.selection import choose_for_dtypes
-from blockfp8.formats.fp8 import FP8, GATE_ACTIVATIONS, GROUP, REAL_DTYPES, FP8Tensor, check_tensor
+from blockfp8.formats import Quantized, format_of
+from blockfp8.formats.fp8 import GATE_ACTIVATIONS, GROUP, REAL_DTYPES, check_tensor
 from blockfp8.ops.arguments import check_input, check_weight
 from blockfp8.ops.packing import regrid
 
@@ -58,7 +59,7 @@ def scratch_bytes_per_route(
     backend: Backend, dtype: torch.dtype, gate_up: Packed, down: Packed
 ) -> int:
     """The inputs and the results of both projections."""
-    inputs = gate_up.codes.shape[2] + down.codes.shape[2]
+    inputs = gate_up.depth + down.depth
     results = gate_up.codes.shape[1] + down.codes.shape[1]
     return inputs * backend.scratch_bytes_per_activation + results * dtype.itemsize
 
@@ -69,7 +70,7 @@ class Experts(nn.Module):
     Like `Linear`, it stays on its weights' device and keeps them out of `state_dict`.
 
     Args:
-        gate, up: Stacks [experts, width, hidden], in blocks of one size.
+        gate, up: Stacks [experts, width, hidden], in one format and blocks of one size.
         down: A stack [experts, hidden, width].
         backend, pow2, dtype: As for `Linear`.
         activation: "silu", "gelu" or "gelu_tanh".
@@ -77,9 +78,9 @@ class Experts(nn.Module):
 
     def __init__(
         self,
-        gate: FP8Tensor,
-        up: FP8Tensor,
-        down: FP8Tensor,
+        gate: Quantized,
+        up: Quantized,
+        down: Quantized,
         backend: str | None = None,
         *,
         activation: str = "silu",
@@ -88,8 +89,8 @@ class Experts(nn.Module):
     ) -> None:
         super().__init__()
         _check_arguments(gate, up, down, activation)
-        self.num_experts, self.width, self.hidden_size = gate.values.shape
-        self.device = gate.values.device
+        self.num_experts, self.width, self.hidden_size = gate.shape
+        self.device = gate.device
         gate_up, down = _join(regrid(gate), regrid(up)), regrid(down)
         finest = min(gate_up.block, down.block)
         best, self._backends = choose_for_dtypes(self.device, finest, dtype, backend)
@@ -131,26 +132,29 @@ class Experts(nn.Module):
         )
 
 
-def _join(gate: FP8Tensor, up: FP8Tensor) -> FP8Tensor:
+def _join(gate: Quantized, up: Quantized) -> Quantized:
     """The gate's rows, then up's, each padded to whole blocks."""
     if gate.block != up.block:
         raise ValueError(f"gate is in blocks of {gate.block}, but up in blocks of {up.block}")
-    rows = (0, 0, 0, -gate.values.shape[1] % GROUP)
-    codes = [pad(part.values.view(torch.uint8), rows) for part in (gate, up)]
-    scales = [pad(part.scales, rows) if part.block[0] == 1 else part.scales for part in (gate, up)]
-    return FP8Tensor(torch.cat(codes, dim=1).view(FP8), torch.cat(scales, dim=1), gate.block)
+    rows = (0, 0, 0, -gate.shape[1] % GROUP)
+    format = format_of(gate.block)
+    parts = [format.split(part) for part in (gate, up)]
+    codes = [pad(each, rows) for each, _ in parts]
+    scales = [pad(each, rows) if gate.block[0] == 1 else each for _, each in parts]
+    return format.join(torch.cat(codes, dim=1), torch.cat(scales, dim=1), gate.block)
 
 
-def _check_arguments(gate: FP8Tensor, up: FP8Tensor, down: FP8Tensor, activation: str) -> None:
+def _check_arguments(gate: Quantized, up: Quantized, down: Quantized, activation: str) -> None:
     stacks = {"gate": gate, "up": up, "down": down}
     for name, stack in stacks.items():
         check_weight(name, stack, axes=3)
-    if not gate.values.shape == up.values.shape == down.values.mT.shape:
-        shapes = ", ".join(f"{name} {list(stack.values.shape)}" for name, stack in stacks.items())
+    experts, hidden, width = down.shape
+    if not gate.shape == up.shape == (experts, width, hidden):
+        shapes = ", ".join(f"{name} {list(stack.shape)}" for name, stack in stacks.items())
         raise ValueError(
             f"gate and up must be [E, width, hidden] and down [E, hidden, width]: {shapes}"
         )
-    if not gate.values.device == up.values.device == down.values.device:
+    if not gate.device == up.device == down.device:
         raise ValueError("gate, up and down must be on one device")
     if activation not in GATE_ACTIVATIONS:
         raise ValueError(

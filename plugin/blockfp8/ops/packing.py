@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from blockfp8.backends.base import Backend
+from blockfp8.formats import Quantized
 from blockfp8.formats.fp8 import FP8, GROUP, WEIGHT_BLOCK, Block, FP8Tensor
 from blockfp8.formats.grid import cover, kernel_block, repeat_scales, stack_rows
 
@@ -72,8 +73,10 @@ def join_shards(
     return weight, Placement(across.lead, tuple(outputs))
 
 
-def regrid(weight: FP8Tensor) -> FP8Tensor:
+def regrid(weight: Quantized) -> Quantized:
     """The same weight in a block size that backends pack. Scales are repeated, never changed."""
+    if not isinstance(weight, FP8Tensor):
+        return weight
     height, width = weight.block
     if height not in (1, GROUP, -1) or width not in (GROUP, -1):
         raise ValueError(

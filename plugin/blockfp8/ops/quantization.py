@@ -1,9 +1,11 @@
+import math
+
 import torch
 from torch import Tensor
 
 from blockfp8.backends.cpu import Cpu
 from blockfp8.backends.selection import choose
-from blockfp8.formats import fp8
+from blockfp8.formats import fp8, q3k
 from blockfp8.formats.fp8 import (
     ACTIVATION_BLOCK,
     FP8,
@@ -13,6 +15,7 @@ from blockfp8.formats.fp8 import (
     Block,
     FP8Tensor,
 )
+from blockfp8.formats.q3k import Q3KTensor
 
 
 # torch.compile would fuse the definition's steps and could round them otherwise.
@@ -54,3 +57,16 @@ def quantize(x: Tensor, block: Block = WEIGHT_BLOCK, pow2: bool = False) -> FP8T
     fp8.grid_shape(x.shape, block)  # refuses fewer than two axes
     values, scales = _quantize(x.detach(), *block, pow2)
     return FP8Tensor(values, scales, block)
+
+
+def quantize_q3k(x: Tensor) -> Q3KTensor:
+    """Quantizes each row of `x` to ggml's Q3_K. The search for the scales runs on the CPU."""
+    fp8.check_tensor("x", x, REAL_DTYPES)
+    if x.dim() < 2 or x.shape[-1] % q3k.COLUMNS:
+        raise ValueError(f"x must be [..., rows, a multiple of {q3k.COLUMNS}], not {list(x.shape)}")
+    if problem := Cpu().load():
+        raise RuntimeError(problem)
+    quantized, error = Cpu.quantize_q3k(x.detach().cpu())
+    if math.isnan(error):
+        raise ValueError(f"x holds {q3k.UNFIT_VALUES}")
+    return Q3KTensor(quantized.blocks.to(x.device))

@@ -1,6 +1,7 @@
 """Tells vLLM which method each layer gets. Kernels are imported only once a layer needs them."""
 
 import logging
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -115,7 +116,8 @@ class BlockFp8Config(QuantizationConfig):
                 return BlockFp8LinearMethod(source, prefix, parts)
             return UnquantizedLinearMethod()
         if isinstance(layer, RoutedExperts) and (source := self._source(prefix, [prefix])):
-            return BlockFp8MoEMethod(source, layer)
+            down = replace(source, block=self.plan.down_block(prefix) or source.block)
+            return BlockFp8MoEMethod(source, down, layer)
         if isinstance(layer, Attention | MLAAttention) and self.scheme:
             return BaseKVCacheMethod(self)  # loads the checkpoint's KV-cache scales, if it has any
         self.plan.require_unquantized(prefix)
@@ -127,6 +129,10 @@ class BlockFp8Config(QuantizationConfig):
             # Which of two layouts vLLM loads is not known yet. Their names differ.
             found = [read_checkpoint(files, each, config, self.scheme) for each in layouts(files)]
         except NoHeaders as cause:
+            if self.scheme and self.scheme.has_q3k:
+                raise NoHeaders(
+                    f"only its tensors tell which layers are Q3_K, but {cause}"
+                ) from None
             if self.scheme:
                 logger.info("blockfp8: going by the config's list of modules, since %s", cause)
             return []

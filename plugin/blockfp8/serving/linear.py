@@ -11,11 +11,13 @@ from vllm.model_executor.layers.linear import LinearMethodBase, linear_batch_inv
 from vllm.platforms import current_platform
 
 from blockfp8.backends.triton.warmup import LinearWarmup, shapes_of
-from blockfp8.formats.fp8 import FP8, block_extent, grid_shape
+from blockfp8.formats import Quantized, q3k
+from blockfp8.formats.fp8 import FP8Tensor, block_extent, grid_shape
 from blockfp8.ops.packing import Placement, Shard, join_shards
 from blockfp8.serving import summary, tensors
 from blockfp8.serving.backend import choose_backend
-from blockfp8.serving.linear_loader import SLICEABLE, LinearLoader
+from blockfp8.serving.linear_loader import LinearLoader
+from blockfp8.serving.q3k_loader import Q3KLinearLoader
 from blockfp8.serving.source import Source
 from blockfp8.serving.warmup import register_warmup
 
@@ -43,20 +45,28 @@ class BlockFp8LinearMethod(LinearMethodBase):
         **extra_weight_attrs: Any,
     ) -> None:
         source = self.source
-        self.choice = choose_backend(source, params_dtype)
+        self.choice = choose_backend(params_dtype, source)
         self.backend = self.choice.backend
         self.part_sizes = output_partition_sizes
         self.is_dummy = get_current_vllm_config().load_config.load_format == "dummy"
 
-        self.loader = loader = LinearLoader(layer, source, self.name, self.parts, weight_loader)
-        shape = (sum(output_partition_sizes), input_size_per_partition)
+        self.shape = shape = (sum(output_partition_sizes), input_size_per_partition)
+        stored, grid = shape, grid_shape(shape, source.block)
+        arguments = layer, source, self.name, self.parts, weight_loader
+        if source.format is q3k.FORMAT:
+            self.loader: LinearLoader = Q3KLinearLoader(*arguments, columns=shape[1])
+            # Its scales come inside the weight.
+            stored, grid = (shape[0], self.loader.row_bytes), (0,)
+        else:
+            self.loader = LinearLoader(*arguments)
+        loader = self.loader
         layer.weight = tensors.parameter(
-            torch.empty(shape, dtype=FP8),
+            torch.empty(stored, dtype=source.format.dtype),
             weight_loader=loader.load_as_stored if source.scheme else loader.load_and_quantize,
-            **SLICEABLE | extra_weight_attrs,
+            **loader.sliceable | extra_weight_attrs,
         )
         if source.scheme:
-            scales = tensors.scale_parameter(grid_shape(shape, source.block), loader.load_scales)
+            scales = tensors.scale_parameter(grid, loader.load_scales)
             layer.register_parameter(self.scale_name, scales)
         # DeepSeek-V3.2's indexer replaces this method with one of vLLM's, which reads these.
         layer.weight_block_size = block_extent(shape, source.block)
@@ -64,9 +74,31 @@ class BlockFp8LinearMethod(LinearMethodBase):
         summary.expect(layer, self)
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        values = layer.weight.data
-        if values.dtype != FP8:  # already packed
+        if tensors.is_packed(layer.weight):
             return
+        stored, unquantized_rows = layer.weight.data, 0
+        weight: Quantized
+        if isinstance(self.loader, Q3KLinearLoader):
+            weight, placement = self.loader.take_weight(stored, self.is_dummy)
+            self._settle(placement, ())
+        else:
+            weight, unquantized = self._take_fp8(stored)
+            if unquantized:
+                layer.unquantized_weight = tensors.packed_parameter(torch.cat(unquantized))
+                unquantized_rows = len(layer.unquantized_weight)
+
+        packed = self.backend.pack(weight)
+        for name, data in zip(("weight", self.scale_name), packed, strict=True):
+            setattr(layer, name, tensors.packed_parameter(data))
+        rows, columns = self.shape[0] - unquantized_rows, self.shape[1]
+        summary.record(layer, "linear", self.choice, [(packed, rows * columns)])
+        if rows:
+            sizes = shapes_of(packed), columns, self.placement.lead
+            job = LinearWarmup(stored.device, layer.params_dtype, self.pow2, *sizes)
+            register_warmup(self.backend, job)
+
+    def _take_fp8(self, values: Tensor) -> tuple[FP8Tensor, list[Tensor]]:
+        """The FP8 rows, padded to the checkpoint's blocks, and any runs of unquantized ones."""
         runs, first_column = (
             (self._dummy_shards(values), 0) if self.is_dummy else self.loader.take_runs(values)
         )
@@ -80,18 +112,7 @@ class BlockFp8LinearMethod(LinearMethodBase):
             shards, first_column = [self._dummy_shards(values)[0]._replace(values=values[:0])], 0
         weight, placement = join_shards(shards, first_column, self.source.block)
         self._settle(placement, mixed_runs if unquantized else ())
-
-        packed = self.backend.pack(weight)
-        for name, data in zip(("weight", self.scale_name), packed, strict=True):
-            setattr(layer, name, tensors.packed_parameter(data))
-        if unquantized:
-            layer.unquantized_weight = tensors.packed_parameter(torch.cat(unquantized))
-        weights = sum(shard.values.numel() for shard in shards)
-        summary.record(layer, "linear", self.choice, weights, [packed])
-        sizes = shapes_of(packed), values.shape[1], placement.lead
-        if weights:
-            job = LinearWarmup(values.device, layer.params_dtype, self.pow2, *sizes)
-            register_warmup(self.backend, job)
+        return weight, unquantized
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         parameters = layer._parameters  # reading them as attributes takes a slow path in Module

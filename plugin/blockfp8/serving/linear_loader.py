@@ -19,9 +19,6 @@ from blockfp8.ops.packing import Shard
 from blockfp8.serving import tensors
 from blockfp8.serving.source import Source
 
-# What vLLM's loader must find on a parameter to slice it.
-SLICEABLE = {"output_dim": 0, "input_dim": 1}
-
 # Which parts of a fused layer a tensor is: "q", 0, (0, 1), or None for all of them.
 ShardId = str | int | tuple[int, ...] | None
 
@@ -54,6 +51,8 @@ class LinearLoader:
         self._shard_ids: tuple[str | int, ...] = getattr(layer, "shard_ids", ())
         self._full_sizes: list[int] = getattr(layer, "output_sizes", [])
         self._padding_rows: int = getattr(layer, "padding_size", 0)
+        # What vLLM's loader must find on a parameter to slice it.
+        self.sliceable = {"output_dim": 0, "input_dim": 1}
         self._runs: dict[int, _Run] = {}
         self._grids: dict[ShardId, Tensor] = {}
         self._unquantized: nn.Parameter | None = None  # for the rows that arrive so
@@ -62,11 +61,11 @@ class LinearLoader:
 
     def load_as_stored(self, param: nn.Parameter, weight: Tensor, shard_id: ShardId = None) -> None:
         if weight.dtype not in REAL_DTYPES:
-            tensors.require_fp8(self._module(shard_id), weight)
+            tensors.require_stored(self._module(shard_id), weight, self._source.format)
         elif param.dtype == FP8:  # it is not, in a layer that vLLM dequantizes by itself
             if self._unquantized is None or self._unquantized.device != param.device:
                 rows = torch.empty_like(param, dtype=self._dtype)
-                self._unquantized = tensors.parameter(rows, **SLICEABLE)
+                self._unquantized = tensors.parameter(rows, **self.sliceable)
             param = self._unquantized
         self._place(param, weight, shard_id)
 
@@ -124,7 +123,7 @@ class LinearLoader:
 
         # Each element of the probe numbers a row, and one rank's share of that row's columns.
         rows, shares = len(values), values.shape[1] // param.shape[1]
-        probe = tensors.parameter(torch.full((len(param), 1), -1, device="cpu"), **SLICEABLE)
+        probe = tensors.parameter(torch.full((len(param), 1), -1, device="cpu"), **self.sliceable)
         self._slice_into(probe, torch.arange(rows * shares, device="cpu").view(rows, -1), shard_id)
         taken = probe.data[:, 0]
         places = (taken >= 0).nonzero()[:, 0]

@@ -9,7 +9,9 @@ from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 
 from blockfp8.backends.triton.warmup import ExpertsWarmup, shapes_of
-from blockfp8.formats.fp8 import FP8, GATE_ACTIVATIONS, GROUP, FP8Tensor, grid_shape
+from blockfp8.formats import Quantized, q3k
+from blockfp8.formats.fp8 import GATE_ACTIVATIONS, FP8Tensor, grid_shape
+from blockfp8.formats.q3k import Q3KTensor
 from blockfp8.ops.experts import ExpertsRecipe
 from blockfp8.serving import summary, tensors
 from blockfp8.serving.backend import choose_backend
@@ -19,13 +21,14 @@ from blockfp8.serving.warmup import register_warmup
 
 
 class BlockFp8MoEMethod(FusedMoEMethodBase):
-    def __init__(self, source: Source, layer: Any) -> None:
+    def __init__(self, source: Source, down_source: Source, layer: Any) -> None:
+        """`source` is that of the gates and ups."""
         super().__init__(layer.moe_config)
         if lacking := list(_unsupported_features(layer)):
             raise ValueError(
                 f"{layer.layer_name}: blockfp8's experts do not support {'; '.join(lacking)}"
             )
-        self.source = source
+        self.source, self.sources = source, (source, down_source)
         self.scale_names = f"w13_{source.scale_name}", f"w2_{source.scale_name}"
 
     def create_weights(
@@ -37,19 +40,24 @@ class BlockFp8MoEMethod(FusedMoEMethodBase):
         params_dtype: torch.dtype,
         **extra_weight_attrs: Any,
     ) -> None:
-        self.choice = choose_backend(self.source, params_dtype)
+        self.choice = choose_backend(params_dtype, *self.sources)
         self.backend = self.choice.backend
         self.is_dummy = get_current_vllm_config().load_config.load_format == "dummy"
-        self.loader = loader = ExpertsLoader(layer, self.source, hidden_size)
+        self.loader = loader = ExpertsLoader(layer, *self.sources, hidden_size)
 
-        width = loader.block_count * GROUP
-        load = loader.load_fp8 if self.source.scheme else loader.load_and_quantize
-        for name, matrix in ("w13", (2 * width, hidden_size)), ("w2", (hidden_size, width)):
-            shape = (num_experts, *matrix)
-            weight = tensors.parameter(torch.empty(shape, dtype=FP8), weight_loader=load)
-            grid = grid_shape(shape, self.source.block)
+        width = loader.padded_width
+        load = loader.load_as_stored if self.source.scheme else loader.load_and_quantize
+        matrices = {"w13": (2 * width, hidden_size), "w2": (hidden_size, width)}
+        for (name, (rows, columns)), source in zip(matrices.items(), self.sources, strict=True):
+            stored = (num_experts, rows, tensors.stored_size(columns, source.format))
+            weight = torch.empty(stored, dtype=source.format.dtype)
+            grid = grid_shape((num_experts, rows, columns), source.block)
+            if source.format is q3k.FORMAT:  # its scales come inside the weight
+                grid = (0,)
             scales = tensors.scale_parameter(grid, loader.load_scales)
-            layer.register_parameter(f"{name}_weight", weight)
+            layer.register_parameter(
+                f"{name}_weight", tensors.parameter(weight, weight_loader=load)
+            )
             layer.register_parameter(f"{name}_{self.source.scale_name}", scales)
         summary.expect(layer, self)
 
@@ -58,25 +66,26 @@ class BlockFp8MoEMethod(FusedMoEMethodBase):
 
     def process_weights_after_loading(self, layer: Any) -> None:
         gate_up, down = layer.w13_weight.data, layer.w2_weight.data
-        if down.dtype != FP8:  # already packed
+        if tensors.is_packed(layer.w2_weight):
             return
         if not self.is_dummy:
             self.loader.check_complete()
+        scales = (getattr(layer, name).data for name in self.scale_names)
+        stacks = list(map(self._as_quantized, (gate_up, down), scales, self.sources))
         self.is_dummy = False  # a reload brings real weights
-        (experts, hidden_size, width), own_width = down.shape, self.loader.own_width
-        gate_up.view(torch.uint8).unflatten(1, (2, width))[:, :, own_width:] = 0
-        down.view(torch.uint8)[:, :, own_width:] = 0
-        gate_up_scales, down_scales = (getattr(layer, name).data for name in self.scale_names)
-        if self.source.block[0] == 1:  # then the rows of padding have scales of their own
-            gate_up_scales.unflatten(1, (2, width))[:, :, own_width:] = 0
+        (experts, hidden_size, width), own_width = stacks[1].shape, self.loader.own_width
+        if own_width < width:  # so down is FP8
+            gate_up.view(torch.uint8).unflatten(1, (2, width))[:, :, own_width:] = 0
+            down.view(torch.uint8)[:, :, own_width:] = 0
+            if isinstance(stacks[0], FP8Tensor) and stacks[0].block[0] == 1:
+                stacks[0].scales.unflatten(1, (2, width))[:, :, own_width:] = 0
 
-        first = self.backend.pack(FP8Tensor(gate_up, gate_up_scales, self.source.block))
-        second = self.backend.pack(FP8Tensor(down, down_scales, self.source.block))
+        first, second = map(self.backend.pack, stacks)
         names = "w13_weight", self.scale_names[0], "w2_weight", self.scale_names[1]
         for name, data in zip(names, (*first, *second), strict=True):
             setattr(layer, name, tensors.packed_parameter(data))
-        weights = 3 * experts * hidden_size * own_width
-        summary.record(layer, "MoE", self.choice, weights, [first, second])
+        weights = experts * hidden_size * own_width
+        summary.record(layer, "MoE", self.choice, [(first, 2 * weights), (second, weights)])
         dtype, activation, pow2 = layer.params_dtype, layer.activation.value, self.source.pow2
         self.recipe = ExpertsRecipe.of(self.backend, dtype, first, second, activation, pow2)
         self.has_all_experts = layer.expert_map is None
@@ -84,6 +93,13 @@ class BlockFp8MoEMethod(FusedMoEMethodBase):
             shapes = shapes_of(first), shapes_of(second)
             job = ExpertsWarmup(down.device, dtype, pow2, *shapes, hidden_size, activation)
             register_warmup(self.backend, job)
+
+    def _as_quantized(self, stored: Tensor, scales: Tensor, source: Source) -> Quantized:
+        if source.format is not q3k.FORMAT:
+            return FP8Tensor(stored, scales, source.block)
+        if self.is_dummy:
+            tensors.fill_dummy_q3k(stored)
+        return Q3KTensor(stored)
 
     def apply(
         self,

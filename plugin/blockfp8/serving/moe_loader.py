@@ -6,9 +6,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from blockfp8.checkpoint.errors import CheckpointError
 from blockfp8.checkpoint.scales import read_scales
-from blockfp8.formats.fp8 import GROUP
+from blockfp8.formats import q3k
 from blockfp8.formats.grid import layer_number, whole_blocks
 from blockfp8.ops.arguments import check_values
 from blockfp8.serving import tensors
@@ -19,8 +18,8 @@ GATE, UP, DOWN = "w1", "w3", "w2"
 
 
 class ExpertsLoader:
-    def __init__(self, layer: Any, source: Source, hidden_size: int) -> None:
-        self._source, self._scale_name = source, source.scale_name
+    def __init__(self, layer: Any, source: Source, down: Source, hidden_size: int) -> None:
+        self._sources, self._scale_name = {GATE: source, UP: source, DOWN: down}, source.scale_name
         moe = layer.moe_config
         self._layer, self._hidden, self._width = layer, hidden_size, moe.intermediate_size
         self._projection_names = {
@@ -29,13 +28,15 @@ class ExpertsLoader:
             DOWN: layer.ckpt_down_proj_name,
         }
         turn = layer_number(layer.layer_name)
-        self._blocks = whole_blocks(self._width, moe.tp_rank, moe.tp_size, turn)
-        self.block_count = self._blocks.stop - self._blocks.start
+        self._unit = down.format.columns
+        self._blocks = whole_blocks(self._width, moe.tp_rank, moe.tp_size, turn, self._unit)
+        self._block_count = self._blocks.stop - self._blocks.start
+        self.padded_width = self._block_count * self._unit
         # The last block of the width may be partial.
-        self.own_width = len(range(self._width)[self._span(GROUP)])
+        self.own_width = len(range(self._width)[self._span(self._unit)])
         self._arrived: set[tuple[int, str, str]] = set()
 
-        self.load_fp8 = self._as_vllm_loader(self._load_fp8)
+        self.load_as_stored = self._as_vllm_loader(self._load_as_stored)
         self.load_scales = self._as_vllm_loader(self._load_scales)
         self.load_and_quantize = self._as_vllm_loader(self._load_and_quantize)
 
@@ -44,7 +45,8 @@ class ExpertsLoader:
         layer = self._layer
         experts = [e for e in range(layer.global_num_experts) if self._local(e) >= 0]
         for key in product(experts, self._projection_names, ("weight", self._scale_name)):
-            if key not in arrived:
+            is_inside = key[2] != "weight" and self._sources[key[1]].format is q3k.FORMAT
+            if key not in arrived and not is_inside:
                 raise tensors.never_arrived(f"{self._module(*key[:2])}.{key[2]}")
 
     def _as_vllm_loader(self, load: Callable[[nn.Parameter, Tensor, int, str], None]) -> Any:
@@ -70,14 +72,14 @@ class ExpertsLoader:
         vars(weight_loader)["supports_moe_loading"] = True
         return weight_loader
 
-    def _load_fp8(self, param: nn.Parameter, weight: Tensor, expert: int, projection: str) -> None:
-        module = self._module(expert, projection)
-        tensors.require_fp8(module, weight)
-        if weight.shape != (shape := self._shape(projection)):
-            raise CheckpointError(
-                f"{module}.weight has shape {list(weight.shape)}, not {list(shape)}"
-            )
-        check_values(f"{module}.weight", self._copy_share(param, weight, expert, projection, GROUP))
+    def _load_as_stored(
+        self, param: nn.Parameter, weight: Tensor, expert: int, projection: str
+    ) -> None:
+        module, format = self._module(expert, projection), self._sources[projection].format
+        tensors.require_stored(module, weight, format, self._shape(projection))
+        per_block = format.stored_bytes if projection == DOWN else self._unit
+        share = self._copy_share(param, weight, expert, projection, per_block)
+        check_values(f"{module}.weight", share.T if projection == DOWN else share)
         self._record(param, expert, projection, "weight")
 
     def _load_scales(
@@ -87,12 +89,13 @@ class ExpertsLoader:
         if scales.stride() == (0, 0):  # one scale, as renames.py spreads it
             scales = scales[:1, :1]
         scales = read_scales(f"{module}.{self._scale_name}", scales)
-        grid = self._source.scale_grid(module, scales, self._shape(projection))
-        size = self._source.block[projection == DOWN]  # along the expert's width
+        source = self._sources[projection]
+        grid = source.scale_grid(module, scales, self._shape(projection))
+        size = source.block[projection == DOWN]  # along the expert's width
         if size == -1:
             param.data[self._local(expert)].copy_(grid)
         else:
-            self._copy_share(param, grid, expert, projection, GROUP // size)
+            self._copy_share(param, grid, expert, projection, self._unit // size)
         self._record(param, expert, projection, self._scale_name)
 
     def _load_and_quantize(
@@ -100,7 +103,7 @@ class ExpertsLoader:
     ) -> None:
         quantized = tensors.quantize_whole(self._module(expert, projection), weight, param.device)
         scales = getattr(self._layer, f"{'w2' if projection == DOWN else 'w13'}_{self._scale_name}")
-        self._load_fp8(param, quantized.values, expert, projection)
+        self._load_as_stored(param, quantized.values, expert, projection)
         self._load_scales(scales, quantized.scales, expert, projection)
 
     def _copy_share(
@@ -111,7 +114,7 @@ class ExpertsLoader:
         if projection == DOWN:
             target, tensor = target.T, tensor.T
         elif projection == UP:
-            target = target[self.block_count * per_block :]
+            target = target[self._block_count * per_block :]
         share = tensor[self._span(per_block)]
         return target[: len(share)].copy_(share)
 

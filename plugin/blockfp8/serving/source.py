@@ -4,6 +4,8 @@ from torch import Tensor
 
 from blockfp8.checkpoint.scales import find_block
 from blockfp8.checkpoint.scheme import Scheme
+from blockfp8.formats import format_of
+from blockfp8.formats.base import Format
 from blockfp8.formats.fp8 import WEIGHT_BLOCK, Block
 from blockfp8.formats.grid import kernel_block, repeat_scales
 
@@ -20,6 +22,10 @@ class Source:
     @property
     def pow2(self) -> bool:
         return bool(self.scheme and self.scheme.pow2)
+
+    @property
+    def format(self) -> Format:
+        return format_of(self.block)
 
     def scale_grid(self, module: str, scales: Tensor, weight_shape: tuple[int, ...]) -> Tensor:
         """A checkpoint's scales, repeated to have one for each of the kernels' blocks."""

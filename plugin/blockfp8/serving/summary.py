@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 from blockfp8._units import in_units
 from blockfp8.backends.base import Packed
 from blockfp8.backends.selection import Choice
+from blockfp8.formats import q3k
 
 logger = logging.getLogger(__name__)
 
@@ -36,14 +37,19 @@ def expect(layer: Any, method: object) -> None:
     _waiting[layer] = id(method)
 
 
-def record(layer: Any, kind: str, choice: Choice, weights: int, packed: Sequence[Packed]) -> None:
+def record(layer: Any, kind: str, choice: Choice, parts: Sequence[tuple[Packed, int]]) -> None:
+    """Each part comes with the number of its weights that are not padding."""
     if _waiting.pop(layer, None) is None:  # a reload
         return
+    if any(packed.format is q3k.FORMAT for packed, _ in parts):
+        kind = f"{q3k.FORMAT.name} {kind}"
     _tally.layers[f"{kind} layers on {choice.backend.name}"] += 1
     _tally.passed_over |= choice.passed_over
-    _tally.padding += sum(codes.numel() for codes, _ in packed) - weights
-    _tally.packed_bytes += sum(codes.nbytes + scales.nbytes for codes, scales in packed)
-    _tally.unquantized_bytes += weights * layer.params_dtype.itemsize
+    for packed, weights in parts:
+        format = packed.format
+        _tally.padding += packed.codes.nbytes - weights * format.code_bytes // format.columns
+        _tally.packed_bytes += packed.codes.nbytes + packed.scales.nbytes
+        _tally.unquantized_bytes += weights * layer.params_dtype.itemsize
     # A model may have replaced a layer's method with another.
     if not any(id(other.quant_method) == method for other, method in _waiting.items()):
         logger.info("blockfp8: %s", _describe(_tally))

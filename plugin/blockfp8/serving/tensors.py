@@ -7,19 +7,36 @@ import torch
 from torch import Tensor, nn
 
 from blockfp8.checkpoint.errors import CheckpointError
-from blockfp8.formats import fp8
-from blockfp8.formats.fp8 import FP8, REAL_DTYPES, WEIGHT_BLOCK, FP8Tensor
+from blockfp8.formats import fp8, q3k
+from blockfp8.formats.base import Format
+from blockfp8.formats.fp8 import FP8, REAL_DTYPES, WEIGHT_BLOCK, FP8Tensor, ceil_div
+from blockfp8.formats.q3k import Q3KTensor
 from blockfp8.ops.quantization import quantize
 
-DUMMY_SCALE = 1e-3 / fp8.MAX_VALUE  # with vLLM's random codes, the size of its other dummy weights
+DUMMY_SIZE = 1e-3  # of vLLM's other dummy weights
+DUMMY_SCALE = DUMMY_SIZE / fp8.MAX_VALUE  # for its random codes
 
 
-def require_fp8(module: str, weight: Tensor) -> None:
-    if weight.dtype != FP8:
+def require_stored(
+    module: str, weight: Tensor, format: Format, shape: tuple[int, int] | None = None
+) -> None:
+    """`shape` counts weights, not bytes."""
+    if weight.dtype != format.dtype:
         raise CheckpointError(
             f"{module}.weight is {weight.dtype}, but the checkpoint's quantization_config makes "
-            f"it {FP8}"
+            f"it {format.dtype}"
         )
+    if shape and list(weight.shape) != (want := [shape[0], stored_size(shape[1], format)]):
+        raise CheckpointError(f"{module}.weight has shape {list(weight.shape)}, not {want}")
+
+
+def stored_size(columns: int, format: Format) -> int:
+    return ceil_div(columns * format.stored_bytes, format.columns)
+
+
+def fill_dummy_q3k(blocks: Tensor) -> None:
+    """Random bytes would hold scales that are NaN."""
+    blocks.copy_(q3k.random_tensor(Q3KTensor(blocks).shape[-2:], DUMMY_SIZE, blocks.device).blocks)
 
 
 def quantize_whole(module: str, weight: Tensor, device: torch.device) -> FP8Tensor:
@@ -54,7 +71,11 @@ def scale_parameter(shape: tuple[int, ...], loader: Callable[..., object]) -> nn
 
 
 def packed_parameter(data: Tensor) -> nn.Parameter:
-    return parameter(data, weight_loader=_refuse_unpacked)
+    return parameter(data, weight_loader=_refuse_unpacked, is_packed=True)
+
+
+def is_packed(weight: nn.Parameter) -> bool:
+    return getattr(weight, "is_packed", False)
 
 
 def _refuse_unpacked(param: nn.Parameter, *_: object, **__: object) -> None:

@@ -1,11 +1,14 @@
 // Stands in for the compiler's header: the AVX-512 intrinsics of csrc/cpu/avx512.cpp, lane by lane.
 #pragma once
 
+#include <torch/headeronly/util/Half.h>
+
 #include <cstdint>
 #include <cstring>
 
 typedef float __m512 __attribute__((vector_size(64)));
 typedef uint8_t __m512i __attribute__((vector_size(64)));
+typedef uint16_t __m256i __attribute__((vector_size(32)));
 typedef uint16_t __m512bh __attribute__((vector_size(64)));
 
 template <class Byte>
@@ -46,4 +49,24 @@ inline __m512 _mm512_dpbf16_ps(__m512 sums, __m512bh a, __m512bh b) {
   };
   for (int i = 31; i >= 0; --i) sums[i / 2] += widen(a[i]) * widen(b[i]);
   return sums;
+}
+
+typedef uint32_t SixteenWords __attribute__((vector_size(64)));
+
+inline __m512i _mm512_dpbusd_epi32(__m512i sums, __m512i a, __m512i b) {
+  SixteenWords words = SixteenWords(sums);
+  for (int i = 0; i < 64; ++i) words[i / 4] += a[i] * int8_t(b[i]);
+  return __m512i(words);
+}
+
+inline __m512i _mm512_madd_epi16(__m512i a, __m512i b) {
+  SixteenWords words = {};
+  for (int i = 0; i < 32; ++i) words[i / 2] += int16_t(__m512bh(a)[i]) * int16_t(__m512bh(b)[i]);
+  return __m512i(words);
+}
+
+inline __m512 _mm512_cvtph_ps(__m256i halves) {
+  __m512 floats;
+  for (int i = 0; i < 16; ++i) floats[i] = c10::Half(halves[i], c10::Half::from_bits());
+  return floats;
 }

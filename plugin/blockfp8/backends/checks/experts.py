@@ -13,11 +13,13 @@ from blockfp8.backends.checks.subject import (
     Subject,
     captured,
     random_values,
+    random_weight,
+    rounded_inputs,
     row_errors,
     within,
 )
-from blockfp8.formats import fp8
-from blockfp8.formats.fp8 import ACTIVATION_BLOCK, GATE_ACTIVATIONS, WEIGHT_BLOCK, Block, FP8Tensor
+from blockfp8.formats import Quantized, q3k
+from blockfp8.formats.fp8 import ACTIVATION_BLOCK, GATE_ACTIVATIONS, WEIGHT_BLOCK, Block
 
 # A last-bit difference in the first product can move one of the second's inputs by a whole code, or
 # change its group's scale. So a typical row is held to a few products' error, and the worst to what
@@ -27,22 +29,21 @@ WORST_ROW_TOLERANCE = 0.12
 
 
 class _Layer(NamedTuple):
-    gate_up: FP8Tensor
-    down: FP8Tensor
+    gate_up: Quantized
+    down: Quantized
     activation: str
     pow2: bool
 
     def define(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        def product(rows: Tensor, weight: Tensor) -> Tensor:
-            rounded = fp8.quantize(rows, ACTIVATION_BLOCK, self.pow2).dequantize()
-            return (rounded.double() @ weight.double().T).to(x.dtype).float()
+        def product(rows: Tensor, stack: Quantized, matrix: Tensor) -> Tensor:
+            return (rounded_inputs(rows, stack, self.pow2) @ matrix.double().T).to(x.dtype).float()
 
         total = torch.zeros(x.shape, dtype=torch.float64)
         stacks = zip(self.gate_up.dequantize(), self.down.dequantize(), strict=True)
         for expert, (gate_up, down) in enumerate(stacks):
             token, choice = (ids == expert).nonzero().T
-            gate, up = product(x[token], gate_up).chunk(2, dim=1)
-            y = product(GATE_ACTIVATIONS[self.activation](gate) * up, down)
+            gate, up = product(x[token], self.gate_up, gate_up).chunk(2, dim=1)
+            y = product(GATE_ACTIVATIONS[self.activation](gate) * up, self.down, down)
             total.index_add_(0, token, y.double() * weights[token, choice, None])
         return total
 
@@ -53,18 +54,18 @@ def _random_layer(
     width: int,
     activation: str = "silu",
     pow2: bool = False,
-    block: Block = WEIGHT_BLOCK,
+    blocks: tuple[Block, Block] = (WEIGHT_BLOCK, WEIGHT_BLOCK),
 ) -> _Layer:
     gate_up, down = (
-        fp8.quantize(random_values((experts, *shape), block) / shape[1] ** 0.5 / 2, block, False)
-        for shape in ((2 * width, hidden), (hidden, width))
+        random_weight((experts, *shape), block, size=shape[1] ** -0.5 / 2)
+        for shape, block in zip(((2 * width, hidden), (hidden, width)), blocks, strict=True)
     )
     return _Layer(gate_up, down, activation, pow2)
 
 
 def _random_batch(layer: _Layer, tokens: int, top_k: int, dtype: torch.dtype) -> list[Tensor]:
     """Routing is uneven: some ids are -1, and the second expert gets no token."""
-    experts, hidden, _ = layer.down.values.shape
+    experts, hidden, _ = layer.down.shape
     ids = (torch.rand(tokens, top_k) ** 2 * experts).int()
     ids[(ids == 1) | (torch.rand(ids.shape) < 0.1)] = -1
     x = random_values((tokens, hidden), ACTIVATION_BLOCK).to(dtype)
@@ -74,6 +75,9 @@ def _random_batch(layer: _Layer, tokens: int, top_k: int, dtype: torch.dtype) ->
 class ExpertsChecks(Subject):
     def short_cases(self) -> Iterator[Case]:
         yield self._case("uneven routing", _random_layer(5, 208, 256), tokens=70, top_k=3)
+        if self.takes(q3k.BLOCK):
+            layer = _random_layer(5, 256, 256, blocks=(q3k.BLOCK, q3k.BLOCK))
+            yield self._case("Q3_K", layer, tokens=20, top_k=2)
         if self.device.type == "cuda":
             # Over two tiles for each SM, and more experts than a warp schedules at once.
             yield self._case("many tiles", _random_layer(67, 528, 256), tokens=300, top_k=4)
@@ -88,8 +92,14 @@ class ExpertsChecks(Subject):
         for dtype in torch.float16, torch.float32:
             if not self.backend.declines(WEIGHT_BLOCK, dtype):
                 yield self._case(str(dtype), small(), tokens=9, top_k=2, dtype=dtype)
-        if not self.backend.declines((1, -1), torch.bfloat16):
-            yield self._case("per-channel scales", small(block=(1, -1)), tokens=9, top_k=2)
+        if self.takes((1, -1)):
+            yield self._case("per-channel scales", small(blocks=((1, -1),) * 2), tokens=9, top_k=2)
+        if self.takes(q3k.BLOCK):
+            for name, layer in [
+                ("Q3_K and then FP8", _random_layer(3, 512, 128, blocks=(q3k.BLOCK, WEIGHT_BLOCK))),
+                ("FP8 and then Q3_K", _random_layer(3, 130, 512, blocks=(WEIGHT_BLOCK, q3k.BLOCK))),
+            ]:
+                yield self._case(name, layer, tokens=9, top_k=2)
         yield Case("experts, skipped and bad ids", partial(self._without_experts, small()))
 
     def _case(

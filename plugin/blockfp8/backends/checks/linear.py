@@ -14,11 +14,13 @@ from blockfp8.backends.checks.subject import (
     Subject,
     captured,
     random_values,
+    random_weight,
+    rounded_inputs,
     row_errors,
     within,
 )
 from blockfp8.backends.reference import Reference
-from blockfp8.formats import fp8
+from blockfp8.formats import Quantized, format_of, fp8, q3k
 from blockfp8.formats.fp8 import ACTIVATION_BLOCK, FP8, GROUP, WEIGHT_BLOCK, Block, FP8Tensor
 
 
@@ -51,6 +53,8 @@ class LinearChecks(Subject):
         yield Case("tensor-wide quantizer", partial(self._rows, torch.randn(1, 70001).to(bf16)))
         yield self._product_case(3, 208, 1100)
         yield self._product_case(261, 592, 300, lead=64)
+        if self.takes(q3k.BLOCK):
+            yield self._product_case(35, 136, 600, lead=131, block=q3k.BLOCK)
         if self.device.type == "cuda":
             # More tiles than SMs, so that persistent kernels come round again.
             yield self._product_case(1100, 4624, 384)
@@ -79,8 +83,12 @@ class LinearChecks(Subject):
             for shape in (1, 1, 1), (2, 129, 127), (5, 64, 4100), (33, 576, 576), (130, 200, 257):
                 yield self._product_case(*shape, dtype=dtype)
         for block in (1, -1), (1, GROUP):
-            if not self.backend.declines(block, torch.bfloat16):
+            if self.takes(block):
                 yield self._product_case(19, 200, 300, block=block)
+        if self.takes(q3k.BLOCK):
+            for shape in (1, 1, 256), (1, 130, 4096), (70, 200, 512):
+                yield self._product_case(*shape, dtype=torch.float32, block=q3k.BLOCK)
+            yield Case("Q3_K, NaN and infinity", partial(self._spoiled_rows, q3k.BLOCK))
         if self.device.type == "cuda":  # so long that each thread block comes round again
             long = torch.randn(1, 9_000_016, dtype=torch.bfloat16)
             yield Case("tensor-wide quantizer, long", partial(self._rows, long))
@@ -104,7 +112,8 @@ class LinearChecks(Subject):
             x = x[:, lead:]
             return self._error(self._linear(x, self.pack(weight), lead), x, weight, lead)
 
-        return Case(f"{tokens} x {features} x {depth}, {dtype}, scales per {block}", run)
+        kind = f"{format_of(block).name} with scales per {block}"
+        return Case(f"{tokens} x {features} x {depth}, {dtype}, {kind}", run)
 
     def _quantizer(self, x: Tensor, lead: int = 0, pow2: bool = False) -> float:
         got = self.backend.ops.quantize(x.to(self.device), lead, pow2, self.variant)
@@ -147,8 +156,8 @@ class LinearChecks(Subject):
                 raise Fault(f"{wrong} of {got.numel()} weights came out changed")
         return 0.0
 
-    def _spoiled_rows(self) -> float:
-        x, weight = self._problem(9, 128, 300)
+    def _spoiled_rows(self, block: Block = WEIGHT_BLOCK) -> float:
+        x, weight = self._problem(9, 128, 300, block=block)
         x[1, 5], x[4, 299], x[8, 130] = torch.nan, torch.inf, -torch.inf
         got = self._linear(x, self.pack(weight)).cpu()
         sound = x.isfinite().all(dim=1)
@@ -173,14 +182,13 @@ class LinearChecks(Subject):
         depth: int,
         dtype: torch.dtype = torch.bfloat16,
         block: Block = WEIGHT_BLOCK,
-    ) -> tuple[Tensor, FP8Tensor]:
+    ) -> tuple[Tensor, Quantized]:
         x = random_values((tokens, depth), ACTIVATION_BLOCK).to(dtype)
-        return x, fp8.quantize(random_values((features, depth), block), block, pow2=False)
+        return x, random_weight((features, depth), block)
 
     def _linear(self, x: Tensor, packed: Packed, lead: int = 0) -> Tensor:
         return self.backend.ops.linear(x.to(self.device), *packed, lead, False, self.variant)
 
-    def _error(self, got: Tensor, x: Tensor, weight: FP8Tensor, lead: int = 0) -> float:
-        activations = fp8.quantize(pad(x, (lead, 0)), ACTIVATION_BLOCK, pow2=False)
-        want = activations.dequantize().double() @ weight.dequantize().double().T
+    def _error(self, got: Tensor, x: Tensor, weight: Quantized, lead: int = 0) -> float:
+        want = rounded_inputs(pad(x, (lead, 0)), weight) @ weight.dequantize().double().T
         return within(row_errors(got, want).max(), self.tolerance(x.dtype))

@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from blockfp8.backends.base import Backend, Packed
-from blockfp8.formats import fp8
+from blockfp8.formats import Quantized, format_of, fp8, q3k
 from blockfp8.formats.fp8 import FP8, Block, FP8Tensor
 
 # The most that ‖got - want‖ / ‖want‖ may be in a row of one product, against float64.
@@ -29,9 +30,13 @@ class Subject(NamedTuple):
     variant: str
     device: torch.device
 
-    def pack(self, weight: FP8Tensor) -> Packed:
-        values, scales = weight.values.to(self.device), weight.scales.to(self.device)
-        return self.backend.pack(FP8Tensor(values, scales, weight.block))
+    def pack(self, weight: Quantized) -> Packed:
+        format = format_of(weight.block)
+        codes, scales = (part.to(self.device) for part in format.split(weight))
+        return self.backend.pack(format.join(codes, scales, weight.block))
+
+    def takes(self, block: Block) -> bool:
+        return not self.backend.declines(block, torch.bfloat16)
 
     def tolerance(self, dtype: torch.dtype) -> float:
         is_coarse = self.backend.uses_fp8_tensor_cores(self.variant)
@@ -42,6 +47,21 @@ def random_values(shape: tuple[int, ...], block: Block) -> Tensor:
     """Blocks differ widely in size, so that a misplaced scale shows."""
     sizes = 2 ** (4 * torch.rand(fp8.grid_shape(shape, block)) - 2)
     return torch.randn(shape) * FP8Tensor(torch.ones(shape).to(FP8), sizes, block).dequantize()
+
+
+def random_weight(shape: tuple[int, ...], block: Block, size: float = 1.0) -> Quantized:
+    if block != q3k.BLOCK:
+        return fp8.quantize(random_values(shape, block) * size, block, pow2=False)
+    return q3k.random_tensor(shape, size)
+
+
+def rounded_inputs(x: Tensor, weight: Quantized, pow2: bool = False) -> Tensor:
+    """As the weight's format multiplies them, in float64."""
+    format, columns = format_of(weight.block), weight.shape[-1]
+    whole = pad(x, (0, columns - x.shape[1] + -columns % format.columns))
+    values, scales = format.quantize_activations(whole, pow2)
+    reals = values.double() * scales.repeat_interleave(format.activation_group, dim=1)
+    return reals[:, :columns]
 
 
 def row_errors(got: Tensor, want: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ No kernel is specialised on `ids` or `weights`, since a later chunk of them may 
 import triton
 import triton.language as tl
 
-from blockfp8.backends.triton.kernels import GROUP, multiply_tile, quantize_tile
+from blockfp8.backends.triton.kernels import GROUP, multiply_tile, quantize_tile, row_bytes
 
 
 @triton.jit(do_not_specialize=["routes", "ids"])
@@ -51,6 +51,7 @@ def grouped_gemm_kernel(
     scale_rows: int,
     scale_columns: int,
     EXPERTS: tl.constexpr,
+    Q3K: tl.constexpr,
     PER_CHANNEL: tl.constexpr,
     DECODE: tl.constexpr,
     SWAP: tl.constexpr,
@@ -81,7 +82,7 @@ def grouped_gemm_kernel(
         total = multiply_tile(
             codes,
             scales,
-            weight + expert * features * depth,
+            weight + expert * features * row_bytes(depth, Q3K),
             weight_scales + expert * scale_rows * scale_columns,
             token_row=(route // routes_per_row).to(tl.int64),
             first_feature=first_feature,
@@ -91,6 +92,7 @@ def grouped_gemm_kernel(
             features=features,
             depth=depth,
             scale_columns=scale_columns,
+            Q3K=Q3K,
             PER_CHANNEL=PER_CHANNEL,
             DECODE=DECODE,
             SWAP=SWAP,
@@ -128,20 +130,22 @@ def activate_kernel(
     pitch: int,
     width: int,
     ACTIVATION: tl.constexpr,
+    Q3K: tl.constexpr,
+    SIZE: tl.constexpr,
     POW2: tl.constexpr,
     TILE_TOKENS: tl.constexpr,
 ) -> None:
     """Quantizes activation(gate) * up. The grid is (tiles of routes, groups)."""
     route = tl.program_id(0).to(tl.int64) * TILE_TOKENS + tl.arange(0, TILE_TOKENS)
     group = tl.program_id(1).to(tl.int64)
-    column = group * GROUP + tl.arange(0, GROUP)
+    column = group * SIZE + tl.arange(0, SIZE)
     chosen = tl.load(ids + route, mask=route < routes, other=-1)
     is_routed = (chosen >= 0) & (chosen < experts)
 
     products += route[:, None] * (2 * width) + column[None, :]
     gate = tl.load(products, mask=is_routed[:, None], other=0.0).to(tl.float32)
     up = tl.load(products + width, mask=is_routed[:, None], other=0.0).to(tl.float32)
-    tile_codes, scale = quantize_tile(activate(gate, ACTIVATION) * up, POW2)
+    tile_codes, scale = quantize_tile(activate(gate, ACTIVATION) * up, Q3K, POW2)
     tl.store(scales + group * pitch + route, scale, mask=is_routed)
     tl.store(codes + route[:, None] * width + column[None, :], tile_codes, mask=is_routed[:, None])
 

@@ -15,30 +15,22 @@ COMBINE_TILE = 512
 def run(chunk: ExpertsChunk) -> None:
     x, ids = chunk.x, chunk.ids
     (tokens, top_k), routes = ids.shape, ids.numel()
-    experts, features, width = chunk.down.codes.shape
+    (experts, features, _), width = chunk.down.codes.shape, chunk.down.depth
     gpu = launch.describe(x.device)
     name = chunk.variant or launch.choose_variant(gpu, ceil_div(routes, experts), x.dtype)
     variant = launch.VARIANTS[name]
     sorted_routes, first_slots = ids.new_empty(routes), ids.new_empty(experts + 1)
 
     def multiply(codes: Tensor, scales: Tensor, weight: Packed) -> Tensor:
-        _, rows, depth = weight.codes.shape
-        _, scale_rows, scale_columns = weight.scales.shape
+        rows, routes_per_row = weight.codes.shape[1], routes // len(codes)
         out = x.new_empty((routes, rows))
         token_tiles = routes // variant.tile_tokens + min(experts, routes)
         expert_kernels.grouped_gemm_kernel[(token_tiles * ceil_div(rows, variant.tile_features),)](
             *(codes, scales, *weight, out, sorted_routes, first_slots),
-            *(
-                experts,
-                routes // len(codes),
-                scales.shape[1],
-                rows,
-                depth,
-                scale_rows,
-                scale_columns,
-            ),
+            *(experts, routes_per_row, scales.shape[1], rows, weight.depth),
+            *weight.scales.shape[1:],
             EXPERTS=triton.next_power_of_2(experts),
-            PER_CHANNEL=scale_rows == rows,
+            **launch.weight_constants(weight),
             **variant.constants(),
             **variant.options(),
         )
@@ -48,14 +40,14 @@ def run(chunk: ExpertsChunk) -> None:
         expert_kernels.sort_routes_kernel[(experts + 1,)](
             ids, sorted_routes, first_slots, routes, TILE=SORT_TILE
         )
-        products = multiply(*launch.quantize(x, 0, chunk.pow2), chunk.gate_up)
-        codes, scales = empty_activations(products[:, :width], lead=0)
+        inputs = launch.quantize(x, 0, chunk.pow2, format=chunk.gate_up.format)
+        products = multiply(*inputs, chunk.gate_up)
+        codes, scales = empty_activations(products[:, :width], 0, chunk.down.format)
         groups, pitch = scales.shape
         expert_kernels.activate_kernel[ceil_div(routes, launch.QUANTIZE_TILE_TOKENS), groups](
             *(products, ids, codes, scales, routes, experts, pitch, width),
             ACTIVATION=chunk.activation,
-            POW2=chunk.pow2,
-            TILE_TOKENS=launch.QUANTIZE_TILE_TOKENS,
+            **launch.quantizer_constants(chunk.down.format, chunk.pow2),
         )
         expert_kernels.combine_kernel[tokens, ceil_div(features, COMBINE_TILE)](
             *(multiply(codes, scales, chunk.down), ids, chunk.weights, chunk.out),

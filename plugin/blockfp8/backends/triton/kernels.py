@@ -3,10 +3,17 @@
 import triton
 import triton.language as tl
 
-from blockfp8.formats import fp8
+from blockfp8.backends.triton.q3k_kernels import (
+    CODE_BYTES,
+    COLUMNS,
+    encode_int8,
+    multiply_q3k_halves,
+)
+from blockfp8.formats import fp8, q3k
 
 GROUP = tl.constexpr(fp8.GROUP)
 MAX_VALUE = tl.constexpr(fp8.MAX_VALUE)
+MAX_INT8 = tl.constexpr(q3k.MAX_ACTIVATION)
 MIN_AMAX = tl.constexpr(fp8.MIN_AMAX)
 INFINITY_BITS = tl.constexpr(0x7F800000)
 SMALLEST_NORMAL_EXPONENT = tl.constexpr(127 - 6)  # of e4m3, as float32 biases it
@@ -45,10 +52,10 @@ def magnitude_bits(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def scale_for(amax_bits: tl.tensor, POW2: tl.constexpr) -> tl.tensor:
+def scale_for(amax_bits: tl.tensor, LARGEST: tl.constexpr, POW2: tl.constexpr) -> tl.tensor:
     amax = amax_bits.to(tl.float32, bitcast=True)
     # Triton's `/` is approximate.
-    scale = tl.div_rn(tl.where(amax < MIN_AMAX, MIN_AMAX, amax), MAX_VALUE)
+    scale = tl.div_rn(tl.where(amax < MIN_AMAX, MIN_AMAX, amax), LARGEST)
     if POW2:
         rounded = (scale.to(tl.uint32, bitcast=True) + 0x007FFFFF) & INFINITY_BITS
         scale = tl.where(scale != scale, scale, rounded.to(tl.float32, bitcast=True))
@@ -56,10 +63,18 @@ def scale_for(amax_bits: tl.tensor, POW2: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def quantize_tile(values: tl.tensor, POW2: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The codes and scales of float32 [tokens, GROUP]."""
-    scale = scale_for(tl.max(magnitude_bits(values), 1), POW2)
-    return encode(tl.div_rn(values, scale[:, None])), scale
+def quantize_tile(
+    values: tl.tensor, Q3K: tl.constexpr, POW2: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The codes and scales of one group of some tokens, from float32."""
+    amax_bits = tl.max(magnitude_bits(values), 1)
+    if Q3K:
+        scale = scale_for(amax_bits, MAX_INT8, POW2=False)
+        codes = encode_int8(tl.div_rn(values, scale[:, None]))
+    else:
+        scale = scale_for(amax_bits, MAX_VALUE, POW2)
+        codes = encode(tl.div_rn(values, scale[:, None]))
+    return codes, scale
 
 
 @triton.jit(do_not_specialize=["tokens", "pitch"])
@@ -75,13 +90,15 @@ def quantize_kernel(
     row_stride: tl.tensor,
     column_stride: tl.tensor,
     lead: int,
+    Q3K: tl.constexpr,
+    SIZE: tl.constexpr,
     POW2: tl.constexpr,
     TILE_TOKENS: tl.constexpr,
 ) -> None:
     program = tl.program_id(0).to(tl.int64)
     group = program % groups
     token = program // groups * TILE_TOKENS + tl.arange(0, TILE_TOKENS)
-    column = group * GROUP + tl.arange(0, GROUP)
+    column = group * SIZE + tl.arange(0, SIZE)
     source = column - lead
     is_token = (token < tokens)[:, None]
     values = tl.load(
@@ -90,9 +107,52 @@ def quantize_kernel(
         other=0.0,
     ).to(tl.float32)
 
-    tile_codes, scale = quantize_tile(values, POW2)
+    tile_codes, scale = quantize_tile(values, Q3K, POW2)
     tl.store(scales + group * pitch + token, scale, mask=token < pitch)
-    tl.store(codes + token[:, None] * (groups * GROUP) + column[None, :], tile_codes, mask=is_token)
+    tl.store(codes + token[:, None] * (groups * SIZE) + column[None, :], tile_codes, mask=is_token)
+
+
+@triton.jit
+def multiply_fp8_groups(
+    codes: tl.tensor,
+    scales: tl.tensor,
+    weight: tl.tensor,
+    weight_scales: tl.tensor,
+    scale_step: tl.tensor,
+    first_group: tl.tensor,
+    group_count: tl.tensor,
+    pitch: tl.tensor,
+    total: tl.tensor,
+    PER_CHANNEL: tl.constexpr,
+    DECODE: tl.constexpr,
+    SWAP: tl.constexpr,
+) -> tl.tensor:
+    """Adds some groups to `total`. The pointers are at the start of their rows."""
+    column = first_group * GROUP + tl.arange(0, GROUP)
+    a_codes, b_codes = codes[:, None] + column[None, :], weight[:, None] + column[None, :]
+    scales += first_group * pitch
+    for step in range(group_count):
+        a, b = as_operand(tl.load(a_codes), DECODE), as_operand(tl.load(b_codes), DECODE)
+        token_scale = tl.load(scales)
+        # Indexed, since Triton 3.6 cannot carry a scalar pointer round a loop on AMD.
+        weight_scale = tl.load(weight_scales + (first_group + step) * scale_step)
+        if PER_CHANNEL:
+            scale = token_scale[:, None] * weight_scale[None, :]
+        else:
+            scale = (token_scale * weight_scale)[:, None]
+        if SWAP:
+            total += tl.dot(b, a.T) * scale.T
+        else:
+            total += tl.dot(a, b.T) * scale
+        a_codes += GROUP
+        b_codes += GROUP
+        scales += pitch
+    return total
+
+
+@triton.jit
+def row_bytes(depth: tl.tensor, Q3K: tl.constexpr) -> tl.tensor:
+    return depth // COLUMNS * CODE_BYTES if Q3K else depth
 
 
 @triton.jit
@@ -109,6 +169,7 @@ def multiply_tile(
     features: tl.tensor,
     depth: tl.tensor,
     scale_columns: tl.tensor,
+    Q3K: tl.constexpr,
     PER_CHANNEL: tl.constexpr,
     DECODE: tl.constexpr,
     SWAP: tl.constexpr,
@@ -119,33 +180,35 @@ def multiply_tile(
     tl.static_assert(GROUP % TILE_FEATURES == 0)
     # Rows past the edge read the last one, so the loop needs no masks. The store drops them.
     weight_row = tl.minimum(first_feature + tl.arange(0, TILE_FEATURES), features - 1)
-    column = first_group * GROUP + tl.arange(0, GROUP)
-    codes += token_row[:, None] * depth + column[None, :]
-    weight += weight_row[:, None] * depth + column[None, :]
-    scales += first_group * pitch + token_row
+    codes += token_row * depth
+    scales += token_row
+    weight += weight_row * row_bytes(depth, Q3K)
     weight_scales += (weight_row if PER_CHANNEL else first_feature // GROUP) * scale_columns
-    scale_step = (scale_columns > 1).to(tl.int32)
 
     # Matrix units want 64 rows or more on the left, so few tokens go on the right.
     total = tl.zeros(
         (TILE_FEATURES, TILE_TOKENS) if SWAP else (TILE_TOKENS, TILE_FEATURES), tl.float32
     )
-    for step in range(group_count):
-        a, b = as_operand(tl.load(codes), DECODE), as_operand(tl.load(weight), DECODE)
-        token_scale = tl.load(scales)
-        # Indexed, since Triton 3.6 cannot carry a scalar pointer round a loop on AMD.
-        weight_scale = tl.load(weight_scales + (first_group + step) * scale_step)
-        if PER_CHANNEL:
-            scale = token_scale[:, None] * weight_scale[None, :]
-        else:
-            scale = (token_scale * weight_scale)[:, None]
-        if SWAP:
-            total += tl.dot(b, a.T) * scale.T
-        else:
-            total += tl.dot(a, b.T) * scale
-        codes += GROUP
-        weight += GROUP
-        scales += pitch
+    if Q3K:
+        total = multiply_q3k_halves(
+            codes, scales, weight, weight_scales, first_group, group_count, pitch, total, SWAP
+        )
+    else:
+        scale_step = (scale_columns > 1).to(tl.int32)
+        total = multiply_fp8_groups(
+            codes,
+            scales,
+            weight,
+            weight_scales,
+            scale_step,
+            first_group,
+            group_count,
+            pitch,
+            total,
+            PER_CHANNEL,
+            DECODE,
+            SWAP,
+        )
     if SWAP:
         total = total.T
     return total
@@ -174,6 +237,7 @@ def gemm_kernel(
     depth: int,
     groups_per_split: int,
     scale_columns: int,
+    Q3K: tl.constexpr,
     PER_CHANNEL: tl.constexpr,
     DECODE: tl.constexpr,
     SWAP: tl.constexpr,
@@ -201,6 +265,7 @@ def gemm_kernel(
         features=features,
         depth=depth,
         scale_columns=scale_columns,
+        Q3K=Q3K,
         PER_CHANNEL=PER_CHANNEL,
         DECODE=DECODE,
         SWAP=SWAP,

@@ -7,9 +7,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from blockfp8.backends.base import empty_activations, is_batch_invariant
+from blockfp8.backends.base import Packed, empty_activations, is_batch_invariant
 from blockfp8.backends.triton.kernels import gemm_kernel, quantize_kernel, sum_splits_kernel
-from blockfp8.formats.fp8 import ceil_div
+from blockfp8.formats import fp8, q3k
+from blockfp8.formats.base import Format
+from blockfp8.formats.fp8 import GROUP, ceil_div
 
 QUANTIZE_TILE_TOKENS = 16
 SUM_TILE = 256
@@ -87,15 +89,30 @@ def distinct_token_counts(gpu: Gpu, features: int, groups: int, dtype: torch.dty
     return list(counts.values())
 
 
-def quantize(x: Tensor, lead: int, pow2: bool, variant: str = "") -> tuple[Tensor, Tensor]:
-    codes, scales = empty_activations(x, lead)
+def quantizer_constants(format: Format, pow2: bool) -> dict[str, int]:
+    return {
+        "Q3K": format is q3k.FORMAT,
+        "SIZE": format.activation_group,
+        "POW2": pow2,
+        "TILE_TOKENS": QUANTIZE_TILE_TOKENS,
+    }
+
+
+def weight_constants(weight: Packed) -> dict[str, int]:
+    is_per_channel = weight.scales.shape[-2] == weight.codes.shape[-2]
+    return {"Q3K": weight.format is q3k.FORMAT, "PER_CHANNEL": is_per_channel}
+
+
+def quantize(
+    x: Tensor, lead: int, pow2: bool, variant: str = "", format: Format = fp8.FORMAT
+) -> tuple[Tensor, Tensor]:
+    codes, scales = empty_activations(x, lead, format)
     groups, pitch = scales.shape
     if scales.numel():
         with torch.cuda.device_of(x):
             quantize_kernel[(groups * ceil_div(pitch, QUANTIZE_TILE_TOKENS),)](
                 *(x, codes, scales, x.shape[0], pitch, x.shape[1], groups, *x.stride(), lead),
-                POW2=pow2,
-                TILE_TOKENS=QUANTIZE_TILE_TOKENS,
+                **quantizer_constants(format, pow2),
             )
     return codes, scales
 
@@ -108,24 +125,23 @@ def gemm(
     dtype: torch.dtype,
     variant: str = "",
 ) -> Tensor:
-    (tokens, depth), features, (groups, pitch) = codes.shape, weight.shape[0], scales.shape
+    (tokens, depth), features, pitch = codes.shape, weight.shape[0], scales.shape[1]
     out = codes.new_empty((tokens, features), dtype=dtype)
     if not out.numel():
         return out
 
     gpu = describe(codes.device)
     config = VARIANTS[variant or choose_variant(gpu, tokens, dtype)]
-    tiles = config.tiles(tokens, features)
+    tiles, groups = config.tiles(tokens, features), depth // GROUP
     groups_per_split = choose_groups_per_split(gpu, tiles, groups)
     splits = ceil_div(groups, groups_per_split)
     partials = out if splits == 1 else out.new_empty((splits, *out.shape), dtype=torch.float32)
-    scale_rows, scale_columns = weight_scales.shape
     with torch.cuda.device_of(codes):
         gemm_kernel[tiles, splits](
             *(codes, scales, weight, weight_scales, partials),
             *(tokens, pitch, features, depth, groups_per_split),
-            scale_columns=scale_columns,
-            PER_CHANNEL=scale_rows == features,
+            scale_columns=weight_scales.shape[1],
+            **weight_constants(Packed(weight, weight_scales)),
             **config.constants(),
             **config.options(),
         )

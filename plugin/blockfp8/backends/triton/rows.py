@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from blockfp8.backends.base import empty_rows
-from blockfp8.backends.triton.kernels import encode, magnitude_bits, scale_for
+from blockfp8.backends.triton.kernels import MAX_VALUE, encode, magnitude_bits, scale_for
 from blockfp8.formats.fp8 import ceil_div
 
 TILE = tl.constexpr(2048)
@@ -42,7 +42,7 @@ def convert_rows_kernel(
     program = tl.program_id(0).to(tl.int64)
     row, share = program // shares, tl.arange(0, MAX_SHARES)
     amax = tl.max(tl.load(maxima + row * shares + share, mask=share < shares, other=0))
-    scale = scale_for(amax, POW2)
+    scale = scale_for(amax, MAX_VALUE, POW2)
     tl.store(scales + row, scale, mask=program % shares == 0)
     x += row * columns
     codes += row * columns

@@ -12,11 +12,11 @@ from blockfp8.backends.base import ExpertsChunk, Packed
 from blockfp8.backends.triton import experts, launch
 from blockfp8.formats.fp8 import GROUP
 
-Shapes = tuple[tuple[int, ...], tuple[int, ...]]  # of a packed weight's codes and scales
+Shapes = tuple[tuple[tuple[int, ...], torch.dtype], ...]  # of a packed weight's codes and scales
 
 
 def shapes_of(packed: Packed) -> Shapes:
-    return tuple(packed.codes.shape), tuple(packed.scales.shape)
+    return tuple((tuple(tensor.shape), tensor.dtype) for tensor in packed)
 
 
 @dataclass(frozen=True)
@@ -29,13 +29,13 @@ class LinearWarmup:
     lead: int
 
     def run(self) -> None:
-        codes = torch.zeros(self.weight[0], dtype=torch.uint8, device=self.device)
-        scales = codes.new_zeros(self.weight[1], dtype=torch.float32)
-        features, groups = len(codes), codes.shape[1] // GROUP
+        weight = Packed(*(torch.zeros(s, dtype=d, device=self.device) for s, d in self.weight))
+        features, groups = len(weight.codes), weight.depth // GROUP
         gpu = launch.describe(self.device)
         for tokens in launch.distinct_token_counts(gpu, features, groups, self.dtype):
-            x = codes.new_zeros((tokens, self.columns), dtype=self.dtype)
-            launch.gemm(*launch.quantize(x, self.lead, self.pow2), codes, scales, self.dtype)
+            x = weight.codes.new_zeros((tokens, self.columns), dtype=self.dtype)
+            inputs = launch.quantize(x, self.lead, self.pow2, format=weight.format)
+            launch.gemm(*inputs, *weight, self.dtype)
 
 
 @dataclass(frozen=True)
@@ -54,8 +54,7 @@ class ExpertsWarmup:
 
         # With no route to any expert, no weight is read, and so none needs memory.
         gate_up, down = (
-            Packed(unread(codes, torch.uint8), unread(scales, torch.float32))
-            for codes, scales in (self.gate_up, self.down)
+            Packed(unread(*codes), unread(*scales)) for codes, scales in (self.gate_up, self.down)
         )
         x = torch.zeros(1, self.hidden, dtype=self.dtype, device=self.device)
         ids = x.new_full((1, 1), -1, dtype=torch.int32)

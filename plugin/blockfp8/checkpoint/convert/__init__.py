@@ -7,10 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from blockfp8.backends.cpu import Cpu
+from blockfp8.checkpoint.convert.config import skip_list, with_scheme
 from blockfp8.checkpoint.convert.destination import check_destination, staged
 from blockfp8.checkpoint.convert.side_files import choose_side_files
 from blockfp8.checkpoint.convert.steps import RoundingError, plan_steps
-from blockfp8.checkpoint.convert.target import Request, choose_target, skip_list
+from blockfp8.checkpoint.convert.target import Request, choose_target
 from blockfp8.checkpoint.convert.writer import write_shards
 from blockfp8.checkpoint.errors import CheckpointError
 from blockfp8.checkpoint.files import Folder, Hub
@@ -28,7 +29,7 @@ class Conversion:
         self._destination = destination = destination.absolute()
         check_destination(destination, size=0)
         source = open_checkpoint(model)
-        self._target = target = choose_target(source, request)
+        target = choose_target(source, request)
         self._side_files, left_out = choose_side_files(source)
         if isinstance(source.files, Hub):
             shards = {header.file for header in source.headers.values()}
@@ -41,10 +42,11 @@ class Conversion:
         self._groups, warnings = plan_steps(source, source.files, target)
         outputs = {name: h for group in self._groups for name, h in group.outputs.items()}
         written = find_weights(outputs, target.scheme).values()
+        self._scheme = target.scheme
         if target.scheme:
             check_servable(written, source.config)
             skipped = skip_list([weight for weight in written if not weight.block], target.scheme)
-            self._target = replace(target, scheme=replace(target.scheme, skipped=skipped))
+            self._scheme = replace(target.scheme, skipped=skipped)
         self.source_size, self.size = source.size, sum(header.size for header in outputs.values())
         self.warnings = [*target.warnings, *warnings, *left_out]
         check_destination(destination, self.size)
@@ -62,7 +64,7 @@ class Conversion:
                 shutil.copyfile(self._folder.path(name), folder / name)
             # Last, so that even the staging folder is no model until it is whole.
             text = json.dumps(
-                self._target.config(self._source.config), indent=2, ensure_ascii=False
+                with_scheme(self._source.config, self._scheme), indent=2, ensure_ascii=False
             )
             config_file = folder / config_name(self._source.layout)
             config_file.write_text(text + "\n", "utf-8", errors="backslashreplace")

@@ -16,12 +16,14 @@ from blockfp8.checkpoint.files import DTYPES, Folder, Header
 from blockfp8.checkpoint.model import Checkpoint, load_scales
 from blockfp8.checkpoint.scales import INPUT_SCALES, ZERO_POINTS, companion
 from blockfp8.checkpoint.scheme import Scheme
-from blockfp8.checkpoint.weights import FP8_NAME, REAL_NAMES, Weight
+from blockfp8.checkpoint.weights import FP8_NAME, Q3K_NAME, REAL_NAMES, Weight
+from blockfp8.formats import Quantized, q3k
 from blockfp8.formats.fp8 import GROUP, TENSOR_BLOCK, WEIGHT_BLOCK, Block, FP8Tensor, grid_shape
 from blockfp8.formats.grid import repeat_scales
+from blockfp8.formats.q3k import Q3KTensor
 from blockfp8.ops.arguments import holds_nan
 
-COPY_BYTES = 16 << 20
+COPY_BYTES = q3k.BLOCK_BYTES << 17  # 14 MB of whole elements, whatever their type
 _KV_CACHE_SCALE = re.compile(
     r"\.((q|k|v|kv|prob)_scale|([qkv]_proj\.|prob_)output_scale|\w+_fake_quantizer\.qscale_act)$"
 )
@@ -67,21 +69,20 @@ class _Planner:
         taken |= {companion(w.name, kind) for w in fp8 for kind in (*INPUT_SCALES, *ZERO_POINTS)}
         for name in sorted(headers.keys() - taken, key=lambda name: (*headers[name][3:], name)):
             weight = weights.get(name)
-            if weight and weight.scale and weight.block:
-                scales = weight.scale, weight.block
-                yield (
-                    self._relabel(weight, *scales, scheme)
-                    if scheme
-                    else self._widen(weight, *scales)
-                )
-            elif weight and scheme and name in self._target.to_quantize:
-                yield from self._quantize(weight, scheme)
-            elif not (fp8 and _KV_CACHE_SCALE.search(name)):
+            if weight and scheme and name in self._target.to_quantize:
+                yield from self._quantize(weight, self._target.to_quantize[name], scheme)
+            elif weight and weight.block and not scheme:
+                yield self._widen(weight)
+            elif weight and weight.scale and weight.block and scheme:
+                yield self._relabel(weight, weight.scale, weight.block, scheme)
+            elif not (self._source.scheme and _KV_CACHE_SCALE.search(name)):
                 yield self._copy(name, name)
             elif scheme:
                 yield self._copy(name, _MODELOPT_KV_CACHE_SCALE.sub("", name))
 
     def warnings(self) -> list[str]:
+        if self._target.scheme and self._target.scheme.has_q3k:  # which has no other readers
+            return []
         causes = [
             (
                 self._off_grid,
@@ -108,9 +109,8 @@ class _Planner:
             data = self._folder.read(
                 Header("U8", (size,), size, header.file, header.start + offset)
             )
-            if header.dtype in (FP8_NAME, *REAL_NAMES) and holds_nan(
-                data.view(DTYPES[header.dtype])
-            ):
+            is_numbers = header.dtype in REAL_NAMES or name in self._source.weights
+            if is_numbers and holds_nan(data.view(DTYPES[header.dtype])):
                 raise CheckpointError(f"{name} holds NaN")
             write(new_name, offset, data)
 
@@ -121,7 +121,7 @@ class _Planner:
     def _relabel(self, weight: Weight, scale: str, block: Block, scheme: Scheme) -> Group:
         """FP8 to FP8."""
         headers, (_, input_kind) = self._source.headers, spellings(self._source, scheme)
-        new_scale, outputs = self._fp8_outputs(weight, scheme)
+        new_scale, outputs = self._outputs(weight, scheme.blocks[0], scheme)
 
         def run(write: Write) -> None:
             scales = self._stored_scales(weight, scale, block)
@@ -134,70 +134,94 @@ class _Planner:
             outputs, steps = outputs | copy.outputs, steps + copy.steps
         return Group(outputs, steps)
 
-    def _widen(self, weight: Weight, scale: str, block: Block) -> Group:
-        """FP8 to BF16."""
-        header = weight.header
+    def _widen(self, weight: Weight) -> Group:
+        """To BF16."""
 
-        def run(index: int, matrix: Header, write: Write) -> RoundingError:
-            scales = self._stored_scales(weight, scale, block)[index if weight.is_stack else ...]
-            fp8 = FP8Tensor(self._folder.read(matrix), scales, weight.as_stored(block))
-            if holds_nan(fp8.values):
-                raise CheckpointError(f"{weight.name} holds NaN")
-            reals = Cpu.dequantize_matrix(fp8, torch.bfloat16)
+        def run(index: int, write: Write) -> RoundingError:
+            stored = self._quantized(weight, index)
+            if isinstance(stored, FP8Tensor):
+                reals = Cpu.dequantize_matrix(stored, torch.bfloat16)
+                error = Cpu.rounding_error(reals, stored)
+            else:
+                exact = stored.dequantize()
+                reals, norm = exact.bfloat16(), float(exact.norm())
+                error = float(exact.sub_(reals).norm()) / (norm or 1)
             write(weight.name, index * reals.nbytes, reals)
-            return RoundingError(Cpu.rounding_error(reals, fp8), weight.name)
+            return RoundingError(error, weight.name)
 
-        steps = [
-            Step(partial(run, i, m), m.size) for i, m in enumerate(_matrices(header)) if m.size
-        ]
-        return Group({weight.name: _header("BF16", header.shape)}, steps)
+        matrices = enumerate(_matrices(weight.header))
+        steps = [Step(partial(run, index), m.size) for index, m in matrices if m.size]
+        return Group({weight.name: _header("BF16", weight.shape)}, steps)
 
-    def _quantize(self, weight: Weight, scheme: Scheme) -> Iterator[Group]:
+    def _quantize(self, weight: Weight, block: Block, scheme: Scheme) -> Iterator[Group]:
         matrices = _matrices(weight.header)
-        if not (weight.is_stack and _is_better_unstacked(weight, scheme, self._source)):
-            scale, outputs = self._fp8_outputs(weight, scheme)
-
-            def run(index: int, write: Write) -> RoundingError:
-                reals = self._folder.read(matrices[index])
-                return _round(reals, weight.name, (weight.name, scale, index), scheme, write)
-
-            yield Group(outputs, [Step(partial(run, i), m.size) for i, m in enumerate(matrices)])
+        if weight.is_stack and _is_better_unstacked(weight, scheme, self._source):
+            for expert, matrix in enumerate(matrices):
+                yield self._quantize_expert(weight, expert, matrix.size, block, scheme)
             return
-        for expert, matrix in enumerate(matrices):
-            yield self._quantize_expert(weight, expert, matrix, scheme)
+        scale, outputs = self._outputs(weight, block, scheme)
 
-    def _quantize_expert(self, stack: Weight, expert: int, matrix: Header, scheme: Scheme) -> Group:
+        def run(index: int, write: Write) -> RoundingError:
+            place = _Place(weight.name, weight.name, scale, index)
+            return _round(self._reals(weight, index), place, block, scheme.pow2, write)
+
+        yield Group(outputs, [Step(partial(run, i), m.size) for i, m in enumerate(matrices)])
+
+    def _quantize_expert(
+        self, stack: Weight, expert: int, size: int, block: Block, scheme: Scheme
+    ) -> Group:
         projections = (
             ["gate_proj", "up_proj"] if stack.projection == "gate_up_proj" else ["down_proj"]
         )
         rows, columns = stack.matrix_shape
         if rows % len(projections):
             raise CheckpointError(f"{stack.name} has {rows} rows, which are not a gate's and up's")
-        header = _header(matrix.dtype, (rows // len(projections), columns))
-        names = []
+        header = _header(stack.header.dtype, (rows // len(projections), columns))
+        places = []
         outputs: dict[str, Header] = {}
         for projection in projections:
             name = f"{stack.module}.{expert}.{projection}.weight"
-            scale, more = self._fp8_outputs(
-                Weight(name, header, stack.module, projection, is_expert=True), scheme
-            )
-            names.append((name, scale, 0))
+            weight = Weight(name, header, stack.module, projection, is_expert=True)
+            scale, more = self._outputs(weight, block, scheme)
+            places.append(_Place(stack.name, name, scale, 0))
             outputs |= more
 
         def run(write: Write) -> RoundingError:
-            reals = self._folder.read(matrix)
-            parts = (reals.T if stack.is_transposed else reals).chunk(len(names))
+            reals = self._reals(stack, expert)
+            parts = (reals.T if stack.is_transposed else reals).chunk(len(places))
             return max(
-                _round(part.contiguous(), stack.name, place, scheme, write)
-                for part, place in zip(parts, names, strict=True)
+                _round(part.contiguous(), place, block, scheme.pow2, write)
+                for part, place in zip(parts, places, strict=True)
             )
 
-        return Group(outputs, [Step(run, matrix.size)])
+        return Group(outputs, [Step(run, size)])
 
-    def _fp8_outputs(self, weight: Weight, scheme: Scheme) -> tuple[str, dict[str, Header]]:
-        """The scale's name, and the headers of both."""
-        shape, block = weight.header.shape, scheme.blocks[0]
+    def _reals(self, weight: Weight, index: int) -> Tensor:
+        """One of its matrices, exactly."""
+        if not weight.block:
+            return self._folder.read(_matrices(weight.header)[index])
+        stored = self._quantized(weight, index)
+        assert isinstance(stored, FP8Tensor), "Q3_K is never rounded again"
+        return Cpu.dequantize_matrix(stored, torch.float32)
+
+    def _quantized(self, weight: Weight, index: int) -> Quantized:
+        stored = self._folder.read(_matrices(weight.header)[index])
+        if holds_nan(stored):
+            raise CheckpointError(f"{weight.name} holds NaN")
+        if not (weight.scale and weight.block):
+            return Q3KTensor(stored)
+        scales = self._stored_scales(weight, weight.scale, weight.block)
+        scales = scales[index] if weight.is_stack else scales
+        return FP8Tensor(stored, scales, weight.as_stored(weight.block))
+
+    def _outputs(
+        self, weight: Weight, block: Block, scheme: Scheme
+    ) -> tuple[str, dict[str, Header]]:
+        """The name for a separate scale, and the headers of what is written."""
+        shape, scale = weight.shape, companion(weight.name, spellings(self._source, scheme)[0])
         grid = grid_shape(shape, weight.as_stored(block))
+        if block == q3k.BLOCK:
+            return scale, {weight.name: _header(Q3K_NAME, (*grid[:-1], grid[-1] * q3k.BLOCK_BYTES))}
         if block == TENSOR_BLOCK and not weight.is_stack:
             grid = () if scheme.dialect == "fp8" else (1,)
         if block == WEIGHT_BLOCK and any(size > GROUP and size % GROUP for size in shape[-2:]):
@@ -206,7 +230,6 @@ class _Planner:
             self._stacks.append(weight.name)
         elif weight.is_expert and scheme.dialect == "compressed-tensors" and block[1] == GROUP:
             self._foreign_experts.append(weight.name)
-        scale = companion(weight.name, spellings(self._source, scheme)[0])
         return scale, {weight.name: _header(FP8_NAME, shape), scale: _header("F32", grid)}
 
     def _stored_scales(self, weight: Weight, scale: str, block: Block) -> Tensor:
@@ -217,26 +240,41 @@ class _Planner:
 
 def _is_better_unstacked(stack: Weight, scheme: Scheme, source: Checkpoint) -> bool:
     """Published FP8 checkpoints have a tensor for each expert, where transformers can read that."""
+    if stack.block:  # its other projection may stay FP8, and so stacked
+        return stack.is_transposed
     hidden_last = stack.projection == "gate_up_proj"
     width = stack.matrix_shape[0] // 2 if hidden_last else stack.matrix_shape[1]
     splits_a_block = scheme.blocks[0] == WEIGHT_BLOCK and width % GROUP > 0
     is_usual = ".mlp.experts." in stack.name and not stack.is_transposed
     is_usual |= source.config.model_type == "granitemoehybrid"  # vLLM takes no block stacks there
-    return is_usual or splits_a_block or scheme.dialect == "compressed-tensors"
+    needs_rows = scheme.has_q3k and stack.is_transposed
+    return is_usual or splits_a_block or needs_rows or scheme.dialect == "compressed-tensors"
 
 
-def _round(
-    reals: Tensor, source: str, place: tuple[str, str, int], scheme: Scheme, write: Write
-) -> RoundingError:
-    """`place` has the names of the weight and its scale, and which matrix of them this is."""
-    name, scale, index = place
-    values, scales = Cpu.quantize_matrix(reals, scheme.blocks[0], scheme.pow2)
-    if not scales.isfinite().all():
-        raise CheckpointError(f"{source} holds NaN or infinity")
-    error = Cpu.rounding_error(reals, FP8Tensor(values, scales, scheme.blocks[0]))
-    write(name, index * values.nbytes, values)
-    write(scale, index * scales.nbytes, scales)
-    return RoundingError(error, name)
+class _Place(NamedTuple):
+    """The names of a matrix's tensors, and which of their matrices it is."""
+
+    source: str
+    weight: str
+    scale: str
+    matrix: int
+
+
+def _round(reals: Tensor, place: _Place, block: Block, pow2: bool, write: Write) -> RoundingError:
+    if block == q3k.BLOCK:
+        quantized, error = Cpu.quantize_q3k(reals)
+        if math.isnan(error):
+            raise CheckpointError(f"{place.source} holds {q3k.UNFIT_VALUES}")
+        tensors = {place.weight: quantized.blocks}
+    else:
+        values, scales = Cpu.quantize_matrix(reals, block, pow2)
+        if not scales.isfinite().all():
+            raise CheckpointError(f"{place.source} holds NaN or infinity")
+        error = Cpu.rounding_error(reals, FP8Tensor(values, scales, block))
+        tensors = {place.weight: values, place.scale: scales}
+    for name, tensor in tensors.items():
+        write(name, place.matrix * tensor.nbytes, tensor)
+    return RoundingError(error, place.weight)
 
 
 def _matrices(header: Header) -> list[Header]:

@@ -1,30 +1,31 @@
-"""Turns what the user asks for into a scheme, and that into a config."""
+"""Turns what the user asks for into a scheme, and a block size for each weight."""
 
-import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Literal
+from dataclasses import dataclass, field, replace
+from typing import Literal
 
 from blockfp8.checkpoint.errors import CheckpointError
-from blockfp8.checkpoint.model import QUANTIZATION_KEYS, Checkpoint, ModelConfig
+from blockfp8.checkpoint.model import Checkpoint
 from blockfp8.checkpoint.names import NameList
-from blockfp8.checkpoint.roles import is_linear_layer, is_worth_quantizing, tower_of
+from blockfp8.checkpoint.roles import is_linear_layer, is_worth_quantizing
 from blockfp8.checkpoint.scales import companion
 from blockfp8.checkpoint.scheme import BLOCK_NAMES, Activations, Scheme
 from blockfp8.checkpoint.servable import is_rearranged
 from blockfp8.checkpoint.shards import MISTRAL
 from blockfp8.checkpoint.weights import Weight
+from blockfp8.formats import q3k
 from blockfp8.formats.fp8 import ACTIVATION_BLOCK, CHANNEL_BLOCK, TENSOR_BLOCK, WEIGHT_BLOCK, Block
 from blockfp8.formats.grid import kernel_block
 
-Format = Literal["fp8", "compressed-tensors", "bf16"]
+Format = Literal["fp8", "compressed-tensors", "q3k", "bf16"]
 
 _SPELLINGS = {
     "fp8": ("weight_scale_inv", "activation_scale"),
     "compressed-tensors": ("weight_scale", "input_scale"),
+    "q3k": ("weight_scale_inv", "activation_scale"),
     MISTRAL: ("qscale_weight", "qscale_act"),
 }
-_OLD_LANGUAGE_MODEL = re.compile(r"^(language_model\.model\.|model\.(?=layers\.))")
+_INAPPLICABLE = {"bf16": ["--block", "--pow2", "--ignore", "--keep-fp8"], "q3k": ["--block"]}
 
 
 @dataclass(frozen=True)
@@ -33,68 +34,93 @@ class Request:
     block: Block | None = None  # by default 128x128, or that of an FP8 source
     pow2: bool = False
     ignore: tuple[str, ...] = ()
+    keep_fp8: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class Target:
     scheme: Scheme | None  # None for BF16
-    to_quantize: frozenset[str] = frozenset()
+    to_quantize: Mapping[str, Block] = field(
+        default_factory=dict
+    )  # the other weights keep their values
     warnings: tuple[str, ...] = ()
-
-    def config(self, source: ModelConfig) -> dict[str, Any]:
-        fields = _unquantized(source.fields)
-        if source.text is not source.fields:
-            fields["text_config"] = _unquantized(source.text)
-        if scheme := self.scheme:
-            write = _fp8_config if scheme.dialect == "fp8" else _compressed_tensors_config
-            fields["quantization_config"] = write(scheme)
-            if scheme.pow2:
-                fields["quantization_config"]["scale_fmt"] = "ue8m0"
-        return fields
 
 
 def choose_target(source: Checkpoint, request: Request) -> Target:
+    given = {"--block": request.block, "--pow2": request.pow2, "--ignore": request.ignore}
+    given["--keep-fp8"] = request.keep_fp8
+    for option in filter(given.get, _INAPPLICABLE.get(request.format, ["--keep-fp8"])):
+        raise CheckpointError(f"{option} does not apply to --format {request.format}")
     if request.format == "bf16":
-        options = {"--block": request.block, "--pow2": request.pow2, "--ignore": request.ignore}
-        for option in filter(options.get, options):
-            raise CheckpointError(f"{option} does not apply to --format bf16")
         return Target(scheme=None)
 
-    ignore, weights = NameList(request.ignore), source.weights.values()
-    hits = {
-        weight.name: set(ignore.hits(weight.name.removesuffix(".weight"))) for weight in weights
-    }
-    unmatched = set(ignore.entries).difference(*hits.values())
-    warnings = tuple(f"--ignore {entry} names no weight" for entry in sorted(unmatched))
+    weights = source.weights.values()
+    ignored, warnings = _find("--ignore", request.ignore, source)
     if source.scheme and any(weight.block for weight in weights):
         for weight in weights:
-            if weight.block and hits[weight.name]:
-                raise _would_round_again(f"--ignore {min(hits[weight.name])}", weight.name)
-        return Target(_same_values(source, source.scheme, request), warnings=warnings)
+            if weight.block and weight.name in ignored:
+                raise _would_round_again(f"--ignore {ignored[weight.name]}", weight.name)
+        target = Target(_same_values(source, source.scheme, request), warnings=warnings)
+    else:
+        block = request.block or WEIGHT_BLOCK
+        activations: Activations = "1x128" if block == WEIGHT_BLOCK else "per-token"
+        scheme = Scheme(request.pow2, (), (block,), activations, dialect=request.format)
+        chosen = [w for w in weights if w.name not in ignored and _can_quantize(w, scheme, source)]
+        if not chosen:
+            raise CheckpointError("there is no linear layer or expert to quantize")
+        target = Target(scheme, {weight.name: block for weight in chosen}, warnings)
+    return _with_q3k(target, source, request) if request.format == "q3k" else target
 
-    block = request.block or WEIGHT_BLOCK
-    activations: Activations = "1x128" if block == WEIGHT_BLOCK else "per-token"
-    scheme = Scheme(request.pow2, blocks=(block,), activations=activations, dialect=request.format)
-    chosen = {w.name for w in weights if not hits[w.name] and _can_quantize(w, scheme, source)}
+
+def _find(
+    option: str, entries: Sequence[str], source: Checkpoint
+) -> tuple[dict[str, str], tuple[str, ...]]:
+    """The weights that `entries` name, each with one that does, and warnings of idle entries."""
+    names = NameList(entries)
+    hits = {name: set(names.hits(name.removesuffix(".weight"))) for name in source.weights}
+    unmatched = sorted(set(entries).difference(*hits.values()))
+    warnings = tuple(f"{option} {entry} names no weight" for entry in unmatched)
+    return {name: min(each) for name, each in hits.items() if each}, warnings
+
+
+def _with_q3k(target: Target, source: Checkpoint, request: Request) -> Target:
+    """Of the weights that would be FP8, takes those whose whole kernel can run in Q3_K."""
+    kept, warnings = _find("--keep-fp8", request.keep_fp8, source)
+    weights = source.weights.values()
+
+    def unit(weight: Weight) -> str:
+        # Transposed stacks are taken apart for Q3_K, and FP8 ones cannot follow them.
+        return weight.module if weight.is_transposed and weight.block else weight.kernel
+
+    def can_be_q3k(weight: Weight) -> bool:
+        is_quantized = bool(weight.block) or weight.name in target.to_quantize
+        is_read_raw = ".indexer." in weight.name or not is_linear_layer(weight.module)
+        is_moved = is_rearranged(weight._replace(scale=None), q3k.BLOCK, source.config)
+        fits = weight.matrix_shape[1] % q3k.COLUMNS == 0 and weight.header.size > 0
+        return is_quantized and fits and not (is_read_raw or is_moved or weight.name in kept)
+
+    for weight in weights:
+        if weight.is_q3k and weight.name in kept:
+            raise _would_round_again(f"--keep-fp8 {kept[weight.name]}", weight.name)
+    barred = {unit(weight) for weight in weights if not can_be_q3k(weight)}
+    chosen = [weight for weight in weights if unit(weight) not in barred]
     if not chosen:
-        raise CheckpointError("there is no linear layer or expert to quantize")
-    return Target(scheme, frozenset(chosen), warnings)
+        raise CheckpointError(
+            f"no layer is left whose inputs are a multiple of {q3k.COLUMNS}, as Q3_K needs. "
+            "--format fp8 takes any shape."
+        )
+    if dragged := [w.name for w in weights if can_be_q3k(w) and unit(w) in barred]:
+        warnings += (
+            f"{len(dragged)} weights, such as {dragged[0]}, stay FP8, since they run in one "
+            "kernel with a weight that is not Q3_K",
+        )
+    to_quantize = {**target.to_quantize, **{w.name: q3k.BLOCK for w in chosen if not w.is_q3k}}
+    return Target(target.scheme, to_quantize, target.warnings + warnings)
 
 
 def spellings(source: Checkpoint, scheme: Scheme) -> tuple[str, str]:
     """What the output calls the scales of weights, and of inputs."""
     return _SPELLINGS[MISTRAL if source.layout == MISTRAL else scheme.dialect]
-
-
-def skip_list(unquantized: Sequence[Weight], scheme: Scheme) -> tuple[str, ...]:
-    names = {weight.name.removesuffix(".weight") for weight in unquantized}
-    names |= {weight.module for weight in unquantized}
-    towers = set(filter(None, map(tower_of, names)))
-    if towers and scheme.dialect == "compressed-tensors":
-        # That library matches transformers' names, which in these models are not the stored ones.
-        names |= {_OLD_LANGUAGE_MODEL.sub("model.language_model.", name) for name in names}
-        names |= {rf"re:(.*\.)?{re.escape(tower)}(\.|$)" for tower in towers}
-    return tuple(sorted({*names, "lm_head"}))  # a tied head has no tensor, yet readers must know
 
 
 def _can_quantize(weight: Weight, scheme: Scheme, source: Checkpoint) -> bool:
@@ -110,7 +136,16 @@ def _can_quantize(weight: Weight, scheme: Scheme, source: Checkpoint) -> bool:
 def _same_values(source: Checkpoint, scheme: Scheme, request: Request) -> Scheme:
     """A scale may be repeated over smaller blocks, and nothing else may change."""
     blocks = {weight.block for weight in source.weights.values() if weight.block}
-    block = request.block or (kernel_block(blocks) if len(blocks) > 1 else min(blocks))
+    if request.format == "q3k":
+        is_fine = any(block[0] == 1 for block in blocks - {q3k.BLOCK})
+        block = ACTIVATION_BLOCK if is_fine else WEIGHT_BLOCK
+    elif q3k.BLOCK in blocks:
+        raise CheckpointError(
+            f"--format {request.format} would round Q3_K weights a second time. Convert from the "
+            "model that they were made from."
+        )
+    else:
+        block = request.block or (kernel_block(blocks) if len(blocks) > 1 else min(blocks))
     if blocks - {block, TENSOR_BLOCK} and request.block:
         option = "--block tensor" if block == TENSOR_BLOCK else "--block 128x128"
         raise _would_round_again(option, f"weights with {BLOCK_NAMES[max(blocks - {block})]}")
@@ -128,48 +163,3 @@ def _would_round_again(option: str, what: str) -> CheckpointError:
     return CheckpointError(
         f"{option} would round {what} a second time. Leave it out, or convert from the BF16 model."
     )
-
-
-def _unquantized(fields: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in fields.items() if key not in QUANTIZATION_KEYS}
-
-
-def _fp8_config(scheme: Scheme) -> dict[str, Any]:
-    return {
-        "quant_method": "fp8",
-        "fmt": "e4m3",
-        "activation_scheme": "static" if scheme.activations == "static" else "dynamic",
-        "weight_block_size": None if scheme.blocks[0] == TENSOR_BLOCK else scheme.blocks[0],
-        "modules_to_not_convert": scheme.skipped,
-    }
-
-
-def _compressed_tensors_config(scheme: Scheme) -> dict[str, Any]:
-    e4m3 = {"type": "float", "num_bits": 8, "symmetric": True, "dynamic": False}
-    weights: dict[Block, dict[str, Any]] = {
-        WEIGHT_BLOCK: {"strategy": "block", "block_structure": WEIGHT_BLOCK},
-        ACTIVATION_BLOCK: {"strategy": "group", "group_size": 128},
-        CHANNEL_BLOCK: {"strategy": "channel"},
-        TENSOR_BLOCK: {"strategy": "tensor"},
-    }
-    inputs: dict[Activations, dict[str, Any] | None] = {
-        "1x128": e4m3 | {"strategy": "group", "group_size": 128, "dynamic": True},
-        "per-token": e4m3 | {"strategy": "token", "dynamic": True},
-        "per-tensor": e4m3 | {"strategy": "tensor", "dynamic": True},
-        "static": e4m3 | {"strategy": "tensor"},
-        "unquantized": None,
-    }
-    group = {
-        "targets": ["Linear"],
-        "format": "float-quantized",
-        "weights": e4m3 | weights[scheme.blocks[0]],
-        "input_activations": inputs[scheme.activations],
-    }
-    return {
-        "quant_method": "compressed-tensors",
-        "format": "float-quantized",
-        "quantization_status": "compressed",
-        "config_groups": {"group_0": group},
-        "kv_cache_scheme": inputs["static"] if scheme.has_kv_cache_scales else None,
-        "ignore": scheme.skipped,
-    }

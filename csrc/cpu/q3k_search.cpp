@@ -1,0 +1,189 @@
+// Looks for the scales with the least squared error, in three steps:
+//   1. each run's ideal scale: many candidates of both signs, each refitted by least squares;
+//   2. the block's scale, among candidates, with the best neighbour of each run's 6-bit scale;
+//   3. a least-squares refit of the block's scale.
+// It is compiled for one instruction set only, so that every CPU writes the same bytes.
+#include "cpu/q3k_search.h"
+
+#include <torch/csrc/stable/ops.h>
+
+#include <algorithm>
+#include <vector>
+
+#include "cpu/blocks.h"
+#include "cpu/elements.h"
+
+namespace blockfp8::cpu::q3k {
+namespace {
+
+using torch::headeronly::Half;
+
+// A lane for each of four runs.
+using Floats = float __attribute__((vector_size(16)));
+constexpr int kLanes = 4, kVectors = kRuns / kLanes;
+using Runs = Floats[kRun];
+
+constexpr float kLargestHalf = 65504, kSmallestHalf = 0x1p-24f;
+constexpr float kLargest = kLargestHalf * kScaleBias * kQuantBias;
+
+// What a run's largest value is tried as, before rounding: first + step * i, for i below count.
+constexpr struct {
+  float first, step;
+  int count;
+} kPeakQuants[] = {{-2.9f, -0.11f, 19}, {2.4f, 0.11f, 13}};
+// What the largest ideal scale is tried as.
+constexpr float kPeakScales[] = {-32, -31, -30, -29, -28, -27, -33, 31};
+
+// The nearest integer from -bias to bias - 1.
+Floats nearest(Floats x, float bias) {
+  const Floats least = -bias - Floats{}, most = bias - 1 - Floats{};
+  x = x > least ? x : least;
+  x = x < most ? x : most;
+  return x + 0x1.8p23f - 0x1.8p23f;
+}
+
+Floats magnitude(Floats x) { return x < 0 ? -x : x; }
+
+// Zero for a divisor far below the finest step of the format.
+Floats inverse(Floats x) { return magnitude(x) < 1e-12f ? Floats{} : 1 / x; }
+
+float nearest_half(float scale) {
+  const float size = std::clamp(std::fabs(scale), kSmallestHalf, kLargestHalf);
+  return scale == 0 ? 0 : std::copysign(float(Half(size)), scale);
+}
+
+// The sums of x * q and of q * q, for the quants q nearest to x * factor.
+struct Moments {
+  Floats cross = {}, square = {};
+
+  Moments() = default;
+  Moments(const Runs& runs, Floats factor) {
+    BLOCKFP8_UNROLL for (const Floats x : runs) {
+      const Floats q = nearest(x * factor, kQuantBias);
+      cross += x * q;
+      square += q * q;
+    }
+  }
+
+  // By how much less than the sum of x * x the squared error is, with these quants at `scale`.
+  Floats gain(Floats scale) const { return scale * (2 * cross - scale * square); }
+};
+
+Floats ideal_scales(const Runs& runs) {
+  Floats peak = {}, best = {}, best_gain = {};
+  for (const Floats x : runs) peak = magnitude(x) > magnitude(peak) ? x : peak;
+  const Floats per_peak = inverse(peak);
+  for (const auto [first, step, count] : kPeakQuants) {
+    for (int i = 0; i < count; ++i) {
+      const Moments moments(runs, (first + step * i) * per_peak);
+      const Floats scale = moments.cross * inverse(moments.square), gain = scale * moments.cross;
+      best = gain > best_gain ? scale : best;
+      best_gain = gain > best_gain ? gain : best_gain;
+    }
+  }
+  return best;
+}
+
+struct Fit {
+  float block_scale;
+  Floats run_scales[kVectors] = {};
+  float gain = 0;
+  float refitted = 0;  // the best block scale for these quants and 6-bit scales
+
+  Fit(const Runs (&block)[kVectors], const Floats (&ideal)[kVectors], float scale)
+      : block_scale(nearest_half(scale)) {
+    Floats gains = {}, cross = {}, square = {};
+    for (int v = 0; v < kVectors; ++v) {
+      const Floats centre = ideal[v] * inverse(block_scale - Floats{});
+      Floats best_gain = {};
+      Moments best;
+      for (const float neighbour : {0, -1, 1}) {
+        const Floats six_bits = nearest(centre + neighbour, kScaleBias);
+        const Moments moments(block[v], inverse(block_scale * six_bits));
+        const Floats gain = moments.gain(block_scale * six_bits);
+        const auto is_better = gain > best_gain;
+        run_scales[v] = is_better ? six_bits : run_scales[v];
+        best.cross = is_better ? moments.cross : best.cross;
+        best.square = is_better ? moments.square : best.square;
+        best_gain = is_better ? gain : best_gain;
+      }
+      gains += best_gain;
+      cross += best.cross * run_scales[v];
+      square += best.square * run_scales[v] * run_scales[v];
+    }
+    const auto sum = [](Floats x) { return x[0] + x[1] + x[2] + x[3]; };
+    gain = sum(gains);
+    if (sum(square) > 0) refitted = sum(cross) / sum(square);
+  }
+};
+
+Fit best_fit(const Runs (&block)[kVectors]) {
+  Floats ideal[kVectors];
+  float peak = 0;
+  for (int v = 0; v < kVectors; ++v) {
+    ideal[v] = ideal_scales(block[v]);
+    for (int i = 0; i < kLanes; ++i)
+      peak = std::fabs(ideal[v][i]) > std::fabs(peak) ? ideal[v][i] : peak;
+  }
+  Fit best(block, ideal, peak / kPeakScales[0]);
+  const auto consider = [&](float scale) {
+    if (const Fit fit(block, ideal, scale); fit.gain > best.gain) best = fit;
+  };
+  for (size_t i = 1; i < std::size(kPeakScales); ++i) consider(peak / kPeakScales[i]);
+  consider(best.refitted);
+  return best;
+}
+
+Squares encode_block(const float (&values)[kBlock], uint8_t* bytes) {
+  memset(bytes, 0, kBlockBytes);
+  if (amax_bits(values) > magnitude_bits(kLargest)) return {NAN, NAN};
+  Runs block[kVectors];
+  for (int i = 0; i < kBlock; ++i)
+    block[i / kRun / kLanes][i % kRun][i / kRun % kLanes] = values[i];
+  const Fit fit = best_fit(block);
+
+  Squares squares{};
+  for (int v = 0; v < kVectors; ++v) {
+    const Floats scale = fit.block_scale * fit.run_scales[v], factor = inverse(scale);
+    Floats errors = {}, norms = {};
+    for (int i = 0; i < kRun; ++i) {
+      const Floats x = block[v][i], q = nearest(x * factor, kQuantBias);
+      errors += (x - scale * q) * (x - scale * q);
+      norms += x * x;
+      for (int lane = 0; lane < kLanes; ++lane) {
+        const int column = (v * kLanes + lane) * kRun + i, group = column / 32;
+        const int stored = int(q[lane]) + kQuantBias;
+        bytes[kHighBits + column % 32] |= stored >> 2 << group;
+        bytes[kLowBits + group / 4 * 32 + column % 32] |= (stored & 3) << group % 4 * 2;
+      }
+    }
+    for (int lane = 0; lane < kLanes; ++lane) {
+      const int run = v * kLanes + lane, stored = int(fit.run_scales[v][lane]) + kScaleBias;
+      bytes[kRunScales + run % 8] |= (stored & 15) << run / 8 * 4;
+      bytes[kRunScales + 8 + run % 4] |= stored >> 4 << run / 4 * 2;
+      squares += {errors[lane], norms[lane]};
+    }
+  }
+  const Half block_scale(fit.block_scale);
+  memcpy(bytes + kCodeBytes, &block_scale, sizeof(block_scale));
+  return squares;
+}
+
+}  // namespace
+
+double encode(const void* reals, Dtype dtype, int64_t count, uint8_t* blocks) {
+  constexpr int64_t kTaskBlocks = 64;
+  const Rows rows{reals, dtype, count, kBlock, kBlock, 1, /*lead=*/0, /*pow2=*/false};
+  std::vector<Squares> of_task(ceil_div(count, kTaskBlocks));
+  torch::stable::parallel_for(0, of_task.size(), 1, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin * kTaskBlocks; i < std::min(end * kTaskBlocks, count); ++i) {
+      float values[kBlock];
+      with_element_type(dtype,
+                        [&](auto element) { read_columns<decltype(element)>(rows, i, 0, values); });
+      of_task[i / kTaskBlocks] += encode_block(values, blocks + i * kBlockBytes);
+    }
+  });
+  return relative_error(of_task);
+}
+
+}  // namespace blockfp8::cpu::q3k

@@ -1,0 +1,43 @@
+"""vLLM's two RMS norms, on the kernel in csrc/host."""
+
+import torch
+from torch import Tensor
+from vllm import ir
+
+PROVIDER = "blockfp8_host"
+
+
+def _fits(
+    x: Tensor, weight: Tensor | None, epsilon: float, variance_size: int | None = None
+) -> bool:
+    is_plain = variance_size is None and weight is not None and weight.dtype == x.dtype
+    return is_plain and x.is_contiguous()
+
+
+def _fits_with_residual(
+    x: Tensor,
+    x_residual: Tensor,
+    weight: Tensor | None,
+    epsilon: float,
+    variance_size: int | None = None,
+) -> bool:
+    is_alike = (x_residual.dtype, x_residual.shape) == (x.dtype, x.shape)
+    return is_alike and _fits(x, weight, epsilon, variance_size) and x_residual.is_contiguous()
+
+
+@ir.ops.rms_norm.register_impl(PROVIDER, supports_args=_fits)
+def rms_norm(
+    x: Tensor, weight: Tensor | None, epsilon: float, variance_size: int | None = None
+) -> Tensor:
+    return torch.ops.blockfp8_host.rms_norm(x, weight, epsilon)
+
+
+@ir.ops.fused_add_rms_norm.register_impl(PROVIDER, supports_args=_fits_with_residual)
+def fused_add_rms_norm(
+    x: Tensor,
+    x_residual: Tensor,
+    weight: Tensor | None,
+    epsilon: float,
+    variance_size: int | None = None,
+) -> tuple[Tensor, Tensor]:
+    return torch.ops.blockfp8_host.add_rms_norm(x, x_residual, weight, epsilon)

@@ -1,11 +1,14 @@
 # Only these files may use wider instructions; bindings.cpp calls them where the CPU has those.
 add_library(cpu_kernels OBJECT portable.cpp)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  target_sources(cpu_kernels PRIVATE avx2.cpp avx512.cpp)
+  target_sources(cpu_kernels PRIVATE avx2.cpp avx512_fp32.cpp avx512_bf16.cpp)
   set_source_files_properties(avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
+  set(avx512 -mfma -mf16c -mavx512f -mavx512bw -mavx512vl -mavx512vnni)
   # GCC 12 warns about the deliberately undefined vectors in its own AVX-512 headers.
-  set_source_files_properties(avx512.cpp PROPERTIES COMPILE_OPTIONS
-    "-mfma;-mf16c;-mavx512f;-mavx512bw;-mavx512vl;-mavx512vbmi;-mavx512vnni;-mavx512bf16;-Wno-uninitialized;-Wno-maybe-uninitialized")
+  list(APPEND avx512 -Wno-uninitialized -Wno-maybe-uninitialized)
+  set_source_files_properties(avx512_fp32.cpp PROPERTIES COMPILE_OPTIONS "${avx512}")
+  set_source_files_properties(avx512_bf16.cpp PROPERTIES COMPILE_OPTIONS
+    "${avx512};-mavx512vbmi;-mavx512bf16")
 endif()
 target_include_directories(cpu_kernels SYSTEM PUBLIC ${TORCH_DIR}/include)
 # Lets the compiler vectorise selects. No result changes: only floating-point traps are given up.

@@ -21,10 +21,12 @@ const std::vector<Variant>& supported_variants() {
   static const auto variants = [] {
     std::vector<Variant> found;
 #ifdef __x86_64__
-    if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vbmi") &&
-        __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
+    if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
         __builtin_cpu_supports("avx512vnni")) {
-      found.push_back({"avx512", &kAvx512});
+      if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vbmi")) {
+        found.push_back({"avx512", &kAvx512Bf16});
+      }
+      found.push_back({"avx512-fp32", &kAvx512Fp32});
     }
     // Every CPU with these two has F16C, which older compilers cannot ask for.
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {

@@ -96,6 +96,6 @@ struct Kernels {
   Q3kKernels q3k;
 };
 
-extern const Kernels kPortable, kAvx2, kAvx512;
+extern const Kernels kPortable, kAvx2, kAvx512Fp32, kAvx512Bf16;
 
 }  // namespace blockfp8::cpu

@@ -6,8 +6,8 @@
 // Beside Sums and kLanes, `Isa` provides:
 //   Words                       a vector of uint32, a lane for each of kLanes features
 //   multiplier(scales)          signed 6-bit scales, in the form that scaled_dot takes
-//   scaled_dot(quants, run, m)  scale * (offset + the sum of 16 products of unsigned bytes by
-//   codes) widen(halves)               kLanes float16 as Sums
+//   scaled_dot(quants, run, m)  scale * (offset + the 16 products of unsigned bytes and codes)
+//   widen(halves)               kLanes float16 as Sums
 #pragma once
 
 #include "cpu/elements.h"

@@ -11,4 +11,4 @@ class EmulatedAvx512(Cpu):
         torch.ops.load_library(NATIVE_TEST_BUILD / "libemulated_avx512.so")
 
     def variants(self, device):
-        return ["avx512"]
+        return ["avx512", "avx512-fp32"]

@@ -1,4 +1,4 @@
-// Stands in for the compiler's header: the AVX-512 intrinsics of csrc/cpu/avx512.cpp, lane by lane.
+// Stands in for the compiler's header: the AVX-512 intrinsics of csrc/cpu, lane by lane.
 #pragma once
 
 #include <torch/headeronly/util/Half.h>

@@ -1,6 +1,5 @@
-#include <immintrin.h>
-
-#include "cpu/gemm.h"
+// For AVX-512 with bfloat16 instructions, as on Zen 4 and Sapphire Rapids.
+#include "cpu/avx512.h"
 
 namespace blockfp8::cpu {
 namespace {
@@ -25,11 +24,9 @@ struct alignas(64) DecodeTables {
 };
 constexpr DecodeTables kTables;
 
-struct Avx512 {
-  using Sums = __m512;
+struct Avx512Bf16 : Avx512 {
   using Decoded = __m512i;  // sixteen pairs of bfloat16, which holds every code exactly
   using Operand = BFloat16;
-  static constexpr int kLanes = 16;
   static constexpr bool kDecodesInRegisters = true;
   static constexpr int kSteps = 1;
   static constexpr float kWeightDivisor = 1;
@@ -37,8 +34,6 @@ struct Avx512 {
   // Of 32 registers, up to 24 hold sums.
   static constexpr int kTileTokens = 6;
   static constexpr int tile_strips(int /*tokens*/) { return 2; }
-
-  static __m512i read(const uint8_t* bytes) { return _mm512_loadu_si512(bytes); }
 
   static void decode(const uint8_t* codes, Decoded (&strip)[kSteps][2]) {
     const __m512i ordered = _mm512_permutexvar_epi8(read(kTables.order), read(codes));
@@ -60,29 +55,10 @@ struct Avx512 {
   static Sums accumulate(Sums sums, __m512i weights, __m512i activations) {
     return _mm512_dpbf16_ps(sums, (__m512bh)weights, (__m512bh)activations);
   }
-
-  using Words = uint32_t __attribute__((vector_size(64)));
-
-  // A run's sum fits a word's low half, and multiplying halves is quicker than multiplying words.
-  static Words multiplier(Words scales) { return scales & 0xffff; }
-
-  static Words scaled_dot(const Words* quants, const q3k::Run& run, Words multiplier) {
-    __m512i sums = _mm512_set1_epi32(run.offset);
-    BLOCKFP8_UNROLL for (int i = 0; i < q3k::kRunWords; ++i) {
-      sums = _mm512_dpbusd_epi32(sums, __m512i(quants[i]), _mm512_set1_epi32(run.codes[i]));
-    }
-    return Words(_mm512_madd_epi16(sums, __m512i(multiplier)));
-  }
-
-  static Sums widen(const uint16_t* halves) {
-    __m256i bits;
-    memcpy(&bits, halves, sizeof(bits));
-    return _mm512_cvtph_ps(bits);
-  }
 };
 
 }  // namespace
 
-const Kernels kAvx512 = Gemm<Avx512>::kKernels;
+const Kernels kAvx512Bf16 = Gemm<Avx512Bf16>::kKernels;
 
 }  // namespace blockfp8::cpu

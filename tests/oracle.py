@@ -1,5 +1,6 @@
 """The arithmetic again, in numpy and from e4m3's definition. Shares no code with the product."""
 
+import gguf
 import numpy as np
 import torch
 
@@ -58,6 +59,19 @@ def rounded(x, block, pow2=False):
     return dequantize(*quantize(x, block, pow2), block)
 
 
+def dequantize_q3k(blocks):
+    """By ggml's own Python package, in float32."""
+    reals = gguf.quants.dequantize(blocks.cpu().numpy(), gguf.GGMLQuantizationType.Q3_K)
+    return torch.from_numpy(reals)
+
+
+def rounded_int8(x):
+    """What Q3_K weights multiply, in float64."""
+    groups = x.cpu().float().numpy().reshape(len(x), -1, 32)
+    scales = np.maximum(np.abs(groups).max(-1, keepdims=True), np.float32(1e-10)) / np.float32(127)
+    return torch.from_numpy(np.rint(groups / scales).astype(np.float64) * scales).view(x.shape)
+
+
 def linear(x, weight, pow2=False, lead=0):
     """`x` starts `lead` columns into the FP8Tensor `weight`."""
     activations = rounded(torch.nn.functional.pad(x, (lead, 0)), (1, 128), pow2)
@@ -100,18 +114,22 @@ ACTIVATIONS = {
 }
 
 
-def experts(x, ids, weights, gates, ups, downs, activation="silu", pow2=False):
-    """One route at a time. Each stack is a sequence of dequantized matrices."""
+def experts(x, ids, weights, gates, ups, downs, activation="silu", pow2=False, q3k=(False, False)):
+    """One route at a time. Each stack is a sequence of dequantized matrices.
+
+    `q3k` says whether gate and up were Q3_K, and whether down was.
+    """
     x, ids, weights = x.cpu(), ids.cpu(), weights.cpu()
 
-    def product(row, matrix):
-        return (rounded(row, (1, 128), pow2) @ matrix.cpu().double().T).to(x.dtype).double()
+    def product(row, matrix, is_q3k=q3k[0]):
+        inputs = rounded_int8(row) if is_q3k else rounded(row, (1, 128), pow2)
+        return (inputs @ matrix.cpu().double().T).to(x.dtype).double()
 
     total = torch.zeros(x.shape, dtype=torch.float64)
     for token, choice in (ids >= 0).nonzero().tolist():
         expert, row = ids[token, choice], x[token, None]
         gated = ACTIVATIONS[activation](product(row, gates[expert])) * product(row, ups[expert])
-        total[token] += float(weights[token, choice]) * product(gated, downs[expert])[0]
+        total[token] += float(weights[token, choice]) * product(gated, downs[expert], q3k[1])[0]
     return total
 
 

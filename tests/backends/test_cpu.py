@@ -6,6 +6,7 @@ import torch
 
 from blockfp8.backends.cpu import Cpu
 from blockfp8.backends.isolation import check_isolated
+from blockfp8.formats import q3k
 from blockfp8.formats.fp8 import quantize
 from tests import oracle
 from tests.backends.emulated import EmulatedAvx512
@@ -17,16 +18,21 @@ assert Cpu().load() is None
 
 def test_variants_follow_the_processors_flags():
     flags = set(Path("/proc/cpuinfo").read_text().split())
-    needs = {"avx512": {"avx512_bf16", "avx512vbmi"}, "avx2": {"avx2", "fma"}, "portable": set()}
+    needs = {
+        "avx512": {"avx512_bf16", "avx512vbmi", "avx512_vnni"},
+        "avx512-fp32": {"avx512_vnni"},
+        "avx2": {"avx2", "fma"},
+        "portable": set(),
+    }
     assert Cpu().variants(CPU) == [name for name, needed in needs.items() if needed <= flags]
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="built on x86 only")
 def test_avx512_passes_on_emulated_instructions():
-    [verdict] = check_isolated(EmulatedAvx512(), CPU, "all_cases")
-    assert verdict.fault is None
-    assert "every code decodes exactly" in verdict.errors
+    verdicts = list(check_isolated(EmulatedAvx512(), CPU, "all_cases"))
+    assert [verdict.fault for verdict in verdicts] == [None, None]
+    assert all("every code decodes exactly" in verdict.errors for verdict in verdicts)
 
 
 def test_weights_take_one_byte_each():
@@ -36,9 +42,10 @@ def test_weights_take_one_byte_each():
 
 
 @pytest.mark.parametrize("variant", Cpu().variants(CPU))
-def test_a_row_does_not_depend_on_its_batch_or_the_thread_count(variant):
-    x = oracle.uneven(300, 300)
-    packed = Cpu().pack(quantize(oracle.uneven(200, 300), (128, 128), False))
+@pytest.mark.parametrize("format", ["FP8", "Q3_K"])
+def test_a_row_does_not_depend_on_its_batch_or_the_thread_count(variant, format):
+    x, fp8 = oracle.uneven(300, 300), quantize(oracle.uneven(200, 300), (128, 128), False)
+    packed = Cpu().pack(fp8 if format == "FP8" else q3k.random_tensor((200, 512)))
     whole = Cpu.ops.linear(x, *packed, 0, False, variant)
     threads = torch.get_num_threads()
     try:

@@ -12,6 +12,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from blockfp8.backends.triton import expert_kernels, experts, kernels, launch, rows
+from blockfp8.formats import FORMATS
 from blockfp8.formats.fp8 import GATE_ACTIVATIONS
 from tests.paths import ROOT
 
@@ -34,8 +35,9 @@ each_target = pytest.mark.parametrize("name", TARGETS)
 
 
 def compile_for(name, kernel, constants, **options):
+    pointers = POINTERS | ({"weight_scales": "*fp16"} if constants.get("Q3K") else {})
     signature = {
-        argument: "constexpr" if argument in constants else POINTERS.get(argument, "i32")
+        argument: "constexpr" if argument in constants else pointers.get(argument, "i32")
         for argument in kernel.arg_names
     }
     # As at run time, where this is what lets loads be pipelined through shared memory.
@@ -56,6 +58,7 @@ def test_the_kernel_and_layer_tests_pass_under_the_interpreter():
         "tests/backends/test_kernels.py",
         "tests/ops/test_linear.py",
         "tests/ops/test_experts.py",
+        "tests/ops/test_q3k.py",
     ]
     result = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", "-x", "-k", "triton-cpu", *tests],
@@ -72,11 +75,11 @@ def test_the_kernel_and_layer_tests_pass_under_the_interpreter():
 @pytest.mark.parametrize("work", ["dense", "grouped and per-channel"])
 def test_every_gemm_compiles_to_matrix_instructions_and_fits(name, work):
     _, shared_kib, fp8_instruction, fp16_instruction = TARGETS[name]
-    kernel, constants = kernels.gemm_kernel, {"PER_CHANNEL": False}
+    kernel, constants = kernels.gemm_kernel, {"Q3K": False, "PER_CHANNEL": False}
     if work != "dense":
         kernel, constants = (
             expert_kernels.grouped_gemm_kernel,
-            {"PER_CHANNEL": True, "EXPERTS": 256},
+            {"Q3K": False, "PER_CHANNEL": True, "EXPERTS": 256},
         )
     for variant in launch.VARIANTS.values():
         if instruction := fp16_instruction if variant.decode else fp8_instruction:
@@ -89,8 +92,22 @@ def test_every_gemm_compiles_to_matrix_instructions_and_fits(name, work):
 
 @pytest.mark.slow
 @each_target
-def test_the_quantizers_compile_with_exact_divisions(name):
-    constants = {"POW2": True, "TILE_TOKENS": launch.QUANTIZE_TILE_TOKENS}
+def test_q3k_compiles_to_integer_matrix_instructions_and_fits(name):
+    for kernel, variant, constants in [
+        (kernels.gemm_kernel, launch.VARIANTS["fp16-narrow"], {}),
+        (expert_kernels.grouped_gemm_kernel, launch.VARIANTS["fp16-wide"], {"EXPERTS": 256}),
+    ]:
+        constants |= {"Q3K": True, "PER_CHANNEL": True} | variant.constants()
+        code, shared = compile_for(name, kernel, constants, **variant.options())
+        assert re.search(r"\.s32\.s8\.s8|kind::i8|v_mfma_i32", code)
+        assert shared <= TARGETS[name][1] * 1024
+
+
+@pytest.mark.slow
+@each_target
+@pytest.mark.parametrize("format", FORMATS, ids=lambda format: format.name)
+def test_the_quantizers_compile_with_exact_divisions(name, format):
+    constants = launch.quantizer_constants(format, pow2=True)
     code, _ = compile_for(name, kernels.quantize_kernel, constants)
     assert ("v_div_fixup_f32" if name == "gfx942" else "div.rn.f32") in code
     assert "div.full" not in code and "div.approx" not in code

@@ -49,6 +49,16 @@ def test_no_batch_needs_a_kernel_that_the_warm_up_missed(kernels, features, colu
     assert kernels == warmed and 3 <= len(warmed) <= 6
 
 
+def test_nor_with_q3k(kernels):
+    weight = Packed(torch.empty(72, 4 * 108, dtype=torch.uint8), torch.empty(72, 4).half())
+    LinearWarmup(CPU, torch.bfloat16, False, shapes_of(weight), 700, 200).run()
+    warmed = set(kernels)
+    kernels.clear()
+    for tokens in TOKEN_COUNTS:
+        Triton.ops.linear(torch.empty(tokens, 700, dtype=torch.bfloat16), *weight, 200, False)
+    assert kernels == warmed
+
+
 def test_nor_does_any_routing_or_chunk(kernels):
     gate_up, down = packed(8, 256, 384), packed(8, 384, 128)
     shapes = shapes_of(gate_up), shapes_of(down)

@@ -7,10 +7,8 @@ import time
 
 import pytest
 import torch
-from typer.testing import CliRunner
 
 from blockfp8.checkpoint.convert import writer
-from blockfp8.cli import app
 from tests import oracle
 from tests.checkpoint.forms import (
     FORMS,
@@ -23,42 +21,10 @@ from tests.checkpoint.forms import (
     read_tensors,
     toy_folder,
 )
+from tests.cli.converting import convert, refusal
 from tests.targets import same_bits
 
 UP = "model.layers.1.mlp.up_proj.weight"
-
-
-@pytest.fixture(autouse=True)
-def keep_process_settings():
-    threads = torch.get_num_threads()
-    handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGHUP)}
-    yield
-    torch.set_num_threads(threads)
-    for number, handler in handlers.items():
-        signal.signal(number, handler)
-
-
-@pytest.fixture
-def source(tmp_path):
-    return tmp_path / "source"
-
-
-@pytest.fixture
-def out(tmp_path):
-    return tmp_path / "out"
-
-
-def convert(source, out, format, *options, exit_code=0):
-    arguments = ["convert", str(source), str(out), "--format", format, *options]
-    result = CliRunner().invoke(app, arguments, catch_exceptions=False)
-    assert result.exit_code == exit_code, result.output
-    return result.output
-
-
-def refusal(source, out, format, *options):
-    message = convert(source, out, format, *options, exit_code=1)
-    assert not list(out.parent.glob(f"{out.name}*"))
-    return message
 
 
 @pytest.mark.parametrize(

@@ -15,3 +15,10 @@ def distance(llm, model):
 
 def assert_same_model(llm, model):
     assert distance(llm, model) < 1e-4
+
+
+def weight_bytes(model):
+    return sum(
+        parameter.nbytes if "_scale" in name or parameter.itemsize == 1 else 2 * parameter.numel()
+        for name, parameter in model.named_parameters()
+    )

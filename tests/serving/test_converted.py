@@ -9,7 +9,7 @@ from blockfp8.checkpoint.inspection import inspect_model
 from tests import oracle
 from tests.checkpoint.forms import FORMS, is_projection, quantize_folder, read_config, read_tensors
 from tests.serving.models import dequantized_model, moe_model, random_model, simulate
-from tests.serving.served import assert_same_model, ours
+from tests.serving.served import assert_same_model, ours, weight_bytes
 
 pytestmark = pytest.mark.slow
 
@@ -105,13 +105,6 @@ def test_granites_stacked_experts_are_served(tmp_path, width, stays_stacked):
     assert any(tensor.ndim == 3 for tensor in read_tensors(out).values()) == stays_stacked
     with ours(out) as llm:
         assert_same_model(llm, simulate(model))
-
-
-def weight_bytes(model):
-    return sum(
-        parameter.nbytes if "_scale" in name or parameter.itemsize == 1 else 2 * parameter.numel()
-        for name, parameter in model.named_parameters()
-    )
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,6 @@
 
 #include "cpu/blocks.h"
 #include "cpu/layers.h"
-#include "cpu/q3k_search.h"
 #include "experts_op.h"
 #include "rows_op.h"
 
@@ -151,13 +150,20 @@ double blocks_error(Tensor reals, Tensor codes, Tensor scales, int64_t height, i
 }
 
 // Also returns the norm of what rounding changed, over that of `reals`.
-std::tuple<Tensor, double> encode_q3k(Tensor reals) {
+std::tuple<Tensor, double> encode_q3k(Tensor reals, std::string variant) {
   check_tensor("reals", reals, 2, reals.scalar_type(), reals);
   STD_TORCH_CHECK(reals.size(1) == q3k::kBlock, "each row of reals must be one block");
   Tensor blocks = empty_beside(reals, {reals.size(0), q3k::kBlockBytes}, ScalarType::Byte);
-  const double error = q3k::encode(reals.const_data_ptr(), dtype_of(reals.scalar_type()),
-                                   reals.size(0), blocks.mutable_data_ptr<uint8_t>());
-  return {blocks, error};
+  const Rows rows{reals.const_data_ptr(),
+                  dtype_of(reals.scalar_type()),
+                  reals.size(0),
+                  q3k::kBlock,
+                  q3k::kBlock,
+                  1,
+                  /*lead=*/0,
+                  /*pow2=*/false};
+  return {blocks,
+          quantize_q3k(kernels_named(variant).q3k, rows, blocks.mutable_data_ptr<uint8_t>())};
 }
 
 Tensor gemm(Tensor codes, Tensor scales, Tensor weight, Tensor weight_scales, ScalarType dtype,
@@ -206,7 +212,7 @@ std::vector<std::string> variants() {
 
 STABLE_TORCH_LIBRARY_FRAGMENT(blockfp8, library) {
   library.def("cpu_variants() -> str[]");
-  library.def("cpu_encode_q3k(Tensor reals) -> (Tensor, float)");
+  library.def("cpu_encode_q3k(Tensor reals, str variant=\"\") -> (Tensor, float)");
   library.def(
       "cpu_encode_blocks(Tensor reals, Tensor(a!) codes, Tensor(b!) scales, int height, int width, "
       "bool pow2) -> ()");

@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <vector>
 
+#include "cpu/elements.h"
+
 namespace blockfp8::cpu {
 namespace {
 
@@ -50,6 +52,12 @@ class Tiling {
   const int64_t width_, height_, across_, per_block_, grid_columns_;
 };
 
+double relative_error(const std::vector<Squares>& parts) {
+  Squares total{};
+  for (const Squares& part : parts) total += part;
+  return total.norm == 0 ? 0 : std::sqrt(total.error / total.norm);
+}
+
 }  // namespace
 
 void quantize_blocks(const TileKernels& kernels, const BlockedMatrix& matrix, bool pow2) {
@@ -81,10 +89,18 @@ double rounding_error(const TileKernels& kernels, const BlockedMatrix& matrix) {
   return relative_error(squares);
 }
 
-double relative_error(const std::vector<Squares>& parts) {
-  Squares total{};
-  for (const Squares& part : parts) total += part;
-  return total.norm == 0 ? 0 : std::sqrt(total.error / total.norm);
+double quantize_q3k(const Q3kKernels& kernels, const Rows& reals, uint8_t* blocks) {
+  constexpr int64_t kTaskBlocks = 64;
+  std::vector<Squares> of_task(ceil_div(reals.tokens, kTaskBlocks));
+  torch::stable::parallel_for(0, of_task.size(), 1, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin * kTaskBlocks; i < std::min(end * kTaskBlocks, reals.tokens); ++i) {
+      float values[q3k::kBlock];
+      with_element_type(
+          reals.dtype, [&](auto element) { read_columns<decltype(element)>(reals, i, 0, values); });
+      of_task[i / kTaskBlocks] += kernels.encode_block(values, blocks + i * q3k::kBlockBytes);
+    }
+  });
+  return relative_error(of_task);
 }
 
 }  // namespace blockfp8::cpu

@@ -1,8 +1,6 @@
 // Whole matrices in blocks of any size, divided among torch's threads. Shapes are already checked.
 #pragma once
 
-#include <vector>
-
 #include "cpu/kernels.h"
 
 namespace blockfp8::cpu {
@@ -20,6 +18,9 @@ void quantize_blocks(const TileKernels& kernels, const BlockedMatrix& matrix, bo
 void dequantize_blocks(const TileKernels& kernels, const BlockedMatrix& matrix);
 // The norm of what quantizing changed, over the norm of the real numbers; 0 if they are all zero.
 double rounding_error(const TileKernels& kernels, const BlockedMatrix& matrix);
-double relative_error(const std::vector<Squares>& parts);
+
+// Writes a block for each row of `reals`, and returns the rounding error. That is NaN if the format
+// cannot hold a value.
+double quantize_q3k(const Q3kKernels& kernels, const Rows& reals, uint8_t* blocks);
 
 }  // namespace blockfp8::cpu

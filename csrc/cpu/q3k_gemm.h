@@ -11,6 +11,7 @@
 #pragma once
 
 #include "cpu/elements.h"
+#include "cpu/q3k_search.h"
 
 namespace blockfp8::cpu {
 namespace {
@@ -153,7 +154,7 @@ class Q3kGemm {
   }
 
  public:
-  static constexpr Q3kKernels kKernels{quantize, multiply};
+  static constexpr Q3kKernels kKernels{q3k::BLOCKFP8_ENCODE_Q3K_BLOCK, quantize, multiply};
 };
 
 }  // namespace

@@ -2,15 +2,10 @@
 //   1. each run's ideal scale: many candidates of both signs, each refitted by least squares;
 //   2. the block's scale, among candidates, with the best neighbour of each run's 6-bit scale;
 //   3. a least-squares refit of the block's scale.
-// It is compiled for one instruction set only, so that every CPU writes the same bytes.
 #include "cpu/q3k_search.h"
 
-#include <torch/csrc/stable/ops.h>
-
 #include <algorithm>
-#include <vector>
 
-#include "cpu/blocks.h"
 #include "cpu/elements.h"
 
 namespace blockfp8::cpu::q3k {
@@ -18,9 +13,13 @@ namespace {
 
 using torch::headeronly::Half;
 
-// A lane for each of four runs.
-using Floats = float __attribute__((vector_size(16)));
-constexpr int kLanes = 4, kVectors = kRuns / kLanes;
+#ifdef __AVX2__
+constexpr int kLanes = 8;
+#else
+constexpr int kLanes = 4;
+#endif
+constexpr int kVectors = kRuns / kLanes;
+using Floats = float __attribute__((vector_size(4 * kLanes)));  // a lane for each of some runs
 using Runs = Floats[kRun];
 
 constexpr float kLargestHalf = 65504, kSmallestHalf = 0x1p-24f;
@@ -40,6 +39,13 @@ Floats nearest(Floats x, float bias) {
   x = x > least ? x : least;
   x = x < most ? x : most;
   return x + 0x1.8p23f - 0x1.8p23f;
+}
+
+// In one order, whatever the width of the vectors.
+float sum(const Floats (&of_runs)[kVectors]) {
+  float parts[4] = {};
+  for (int run = 0; run < kRuns; ++run) parts[run % 4] += of_runs[run / kLanes][run % kLanes];
+  return parts[0] + parts[1] + parts[2] + parts[3];
 }
 
 Floats magnitude(Floats x) { return x < 0 ? -x : x; }
@@ -92,7 +98,7 @@ struct Fit {
 
   Fit(const Runs (&block)[kVectors], const Floats (&ideal)[kVectors], float scale)
       : block_scale(nearest_half(scale)) {
-    Floats gains = {}, cross = {}, square = {};
+    Floats gains[kVectors], cross[kVectors], square[kVectors];
     for (int v = 0; v < kVectors; ++v) {
       const Floats centre = ideal[v] * inverse(block_scale - Floats{});
       Floats best_gain = {};
@@ -107,11 +113,10 @@ struct Fit {
         best.square = is_better ? moments.square : best.square;
         best_gain = is_better ? gain : best_gain;
       }
-      gains += best_gain;
-      cross += best.cross * run_scales[v];
-      square += best.square * run_scales[v] * run_scales[v];
+      gains[v] = best_gain;
+      cross[v] = best.cross * run_scales[v];
+      square[v] = best.square * run_scales[v] * run_scales[v];
     }
-    const auto sum = [](Floats x) { return x[0] + x[1] + x[2] + x[3]; };
     gain = sum(gains);
     if (sum(square) > 0) refitted = sum(cross) / sum(square);
   }
@@ -134,7 +139,11 @@ Fit best_fit(const Runs (&block)[kVectors]) {
   return best;
 }
 
-Squares encode_block(const float (&values)[kBlock], uint8_t* bytes) {
+}  // namespace
+
+// Flattened, as `quantize` in quantize.h is.
+__attribute__((flatten)) Squares BLOCKFP8_ENCODE_Q3K_BLOCK(const float (&values)[kBlock],
+                                                           uint8_t* bytes) {
   memset(bytes, 0, kBlockBytes);
   if (amax_bits(values) > magnitude_bits(kLargest)) return {NAN, NAN};
   Runs block[kVectors];
@@ -167,23 +176,6 @@ Squares encode_block(const float (&values)[kBlock], uint8_t* bytes) {
   const Half block_scale(fit.block_scale);
   memcpy(bytes + kCodeBytes, &block_scale, sizeof(block_scale));
   return squares;
-}
-
-}  // namespace
-
-double encode(const void* reals, Dtype dtype, int64_t count, uint8_t* blocks) {
-  constexpr int64_t kTaskBlocks = 64;
-  const Rows rows{reals, dtype, count, kBlock, kBlock, 1, /*lead=*/0, /*pow2=*/false};
-  std::vector<Squares> of_task(ceil_div(count, kTaskBlocks));
-  torch::stable::parallel_for(0, of_task.size(), 1, [&](int64_t begin, int64_t end) {
-    for (int64_t i = begin * kTaskBlocks; i < std::min(end * kTaskBlocks, count); ++i) {
-      float values[kBlock];
-      with_element_type(dtype,
-                        [&](auto element) { read_columns<decltype(element)>(rows, i, 0, values); });
-      of_task[i / kTaskBlocks] += encode_block(values, blocks + i * kBlockBytes);
-    }
-  });
-  return relative_error(of_task);
 }
 
 }  // namespace blockfp8::cpu::q3k

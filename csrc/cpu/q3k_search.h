@@ -1,12 +1,17 @@
-// The Q3_K quantizer.
+// The Q3_K quantizer. It is compiled with and without AVX2, and both write the same bytes.
 #pragma once
 
 #include "cpu/kernels.h"
 
 namespace blockfp8::cpu::q3k {
 
-// Writes `count` blocks on torch's threads, and returns the norm of what rounding changed over the
-// norm of `reals`. That is NaN if a value is not finite, or is too large for the format.
-double encode(const void* reals, Dtype dtype, int64_t count, uint8_t* blocks);
+#ifdef __AVX2__
+#define BLOCKFP8_ENCODE_Q3K_BLOCK encode_block_avx2
+#else
+#define BLOCKFP8_ENCODE_Q3K_BLOCK encode_block_portable
+#endif
+
+// Gives NaN if a value is not finite, or is too large for the format.
+Squares BLOCKFP8_ENCODE_Q3K_BLOCK(const float (&values)[kBlock], uint8_t* bytes);
 
 }  // namespace blockfp8::cpu::q3k

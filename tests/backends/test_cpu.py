@@ -35,6 +35,13 @@ def test_avx512_passes_on_emulated_instructions():
     assert all("every code decodes exactly" in verdict.errors for verdict in verdicts)
 
 
+@pytest.mark.parametrize("variant", Cpu().variants(CPU))
+def test_every_cpu_writes_the_same_q3k_bytes(variant):
+    x = oracle.uneven(500, 256)
+    encode = torch.ops.blockfp8.cpu_encode_q3k
+    assert torch.equal(encode(x, variant)[0], encode(x, "portable")[0])
+
+
 def test_weights_take_one_byte_each():
     packed = Cpu().pack(quantize(torch.randn(1024, 512), (128, 128), False))
     assert packed.codes.nbytes == 1024 * 512

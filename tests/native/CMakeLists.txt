@@ -1,7 +1,7 @@
 # Libraries that only tests load. They stay in the build folder and are never installed.
 add_custom_target(test_libraries)
 
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+if(is_x86)
   # The cpu backend with its AVX-512 instructions emulated, for machines that lack them.
   set(cpu ${PROJECT_SOURCE_DIR}/csrc/cpu)
   add_library(emulated_avx512 MODULE

@@ -1,10 +1,13 @@
 import subprocess
 import sys
+from importlib.metadata import version
 
 import pytest
 import torch
+from typer.testing import CliRunner
 
 import blockfp8
+from blockfp8.cli import app
 
 
 def python(code):
@@ -31,3 +34,7 @@ def test_a_missing_library_is_said_once_with_its_command():
     )
     assert result.stdout.split() == ["reference", "reference", "False"]
     assert result.stderr.count("`make install` builds it") == 1
+
+
+def test_the_command_gives_its_version():
+    assert CliRunner().invoke(app, "--version").stdout == f"blockfp8 {version('blockfp8')}\n"

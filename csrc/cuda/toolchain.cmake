@@ -1,10 +1,11 @@
-# Enables CUDA with the nvcc that comes with vLLM's wheels, which matches torch's CUDA version.
-# CUDACXX or CMAKE_CUDA_COMPILER names another.
+# Enables CUDA with the nvcc from PyPI, if that is installed, as it is beside vLLM. CUDACXX or
+# CMAKE_CUDA_COMPILER names another.
 if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
-  cmake_path(GET TORCH_DIR PARENT_PATH site_packages)
-  file(GLOB wheel_nvcc ${site_packages}/nvidia/cu*/bin/nvcc)
-  if(wheel_nvcc)
-    list(POP_BACK wheel_nvcc nvcc)
+  execute_process(
+    COMMAND ${Python_EXECUTABLE} -c "from importlib.metadata import files; \
+      print(next(f.locate() for f in files('nvidia-cuda-nvcc') if f.name == 'nvcc'))"
+    OUTPUT_VARIABLE nvcc OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+  if(nvcc)
     set(CMAKE_CUDA_COMPILER ${nvcc} CACHE FILEPATH "CUDA compiler")
     # This nvcc looks for its libraries in lib64, but the wheels put them in lib.
     cmake_path(SET wheel_libraries NORMALIZE ${nvcc}/../../lib)

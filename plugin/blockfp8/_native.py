@@ -12,15 +12,23 @@ def library_path(name: str) -> Path | None:
     return Path(spec.origin) if spec and spec.origin else None
 
 
+def how_to_build(name: str) -> str:
+    if (Path(__file__).parents[2] / "csrc").is_dir():
+        return f"`make {'cuda' if name == 'cuda' else 'install'}` builds it"
+    return (
+        "on this machine, `pip install --force-reinstall --no-deps --no-cache-dir` of blockfp8's "
+        "source builds it"
+    )
+
+
 @cache
 def load_library(name: str) -> str | None:
     """Registers a library's ops with torch. Returns why that failed, or None."""
-    command = "make cuda" if name == "cuda" else "make install"
     path = library_path(name)
     if path is None:
-        return f"the {name} library is not built; `{command}` builds it"
+        return f"the {name} library is not built; {how_to_build(name)}"
     try:
         torch.ops.load_library(str(path))
     except OSError as error:
-        return f"the {name} library does not load ({error.__cause__}); `{command}` rebuilds it"
+        return f"the {name} library does not load ({error.__cause__}); {how_to_build(name)}"
     return None

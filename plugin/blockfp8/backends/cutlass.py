@@ -2,7 +2,7 @@
 
 import torch
 
-from blockfp8._native import load_library
+from blockfp8._native import how_to_build, load_library
 from blockfp8.backends.base import Backend, Ops
 from blockfp8.formats.fp8 import GROUP, WEIGHT_BLOCK, Block
 
@@ -19,7 +19,7 @@ class Cutlass(Backend):
         if major not in (9, 10, 12):
             return f"its kernels are for Hopper and Blackwell, and this GPU is sm{major}{minor}"
         if not self.load() and not self.variants(device):
-            return f"its library was built without sm{major}0; `make cuda` here builds that"
+            return f"its library was built without sm{major}0; {how_to_build('cuda')}"
         return None
 
     def load(self) -> str | None:

@@ -16,6 +16,9 @@ def detect() -> str | None:
     others = [*builtin_platform_plugins.values(), *plugins.values()]
     if any(_finds_platform(other) for other in others if other is not detect):
         return None
+    # On another vLLM this may fail. vLLM then reports it and goes on, which it would not do later.
+    import blockfp8.host.platform  # noqa: F401
+
     return "blockfp8.host.platform.HostPlatform"
 
 

@@ -19,6 +19,7 @@ from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
 
 import blockfp8.host.experts  # noqa: F401 (registers itself with vLLM)
+from blockfp8._compatibility import vllm_mismatch
 from blockfp8._native import load_library
 from blockfp8.host import linear
 
@@ -36,6 +37,8 @@ class HostWorker(CPUWorker):
             "vLLM found no GPU, so blockfp8's host platform runs the model on the CPU. "
             "If this machine has a GPU, check that `nvidia-smi` lists it."
         )
+        if mismatch := vllm_mismatch():
+            logger.warning_once("%s The host platform is untested on it.", mismatch)
         if problem := load_library("host"):
             raise RuntimeError(f"blockfp8's host platform cannot start: {problem}")
         linear.register_fake()

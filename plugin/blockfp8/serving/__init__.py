@@ -2,12 +2,18 @@
 
 import logging
 
+from blockfp8._compatibility import vllm_mismatch
+
 NAME = "blockfp8"
 MISTRAL_ARCHITECTURE = "BlockFp8MistralForCausalLM"
 
 
 def register() -> None:
     """The `vllm.general_plugins` entry point. It runs in each of vLLM's processes."""
+    if vllm_mismatch():
+        _register_refusal()
+        return
+
     from vllm.model_executor.layers.quantization import register_quantization_config
     from vllm.model_executor.models import ModelRegistry
 
@@ -18,3 +24,14 @@ def register() -> None:
 
     # Our lines go where vLLM's do, in its format, however and whenever its logging is set up.
     logging.getLogger("blockfp8").parent = logging.getLogger("vllm")
+
+
+def _register_refusal() -> None:
+    try:
+        from vllm.model_executor.layers.quantization import register_quantization_config
+
+        from blockfp8.serving.unsupported import UnsupportedConfig
+
+        register_quantization_config(NAME)(UnsupportedConfig)
+    except Exception:  # whatever has changed there, vLLM must still work without our flag
+        logging.getLogger("vllm").warning("%s It is turned off.", vllm_mismatch())

@@ -8,32 +8,36 @@ DATA ?=
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 UV := $(or $(shell command -v uv),build/uv/bin/uv)
 PIP := $(UV) pip install --python .venv
-# Other GPUs run on Triton, which needs no build.
-GPUS := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null \
-	| sed -En 's/^(9|10|12)\..*/\10/p' | sort -u)
+GPUS := $(shell python3 build_backend/gpu_families.py)
+ifneq ($(.SHELLSTATUS),0)
+$(error cannot tell which GPUs to build for)
+endif
 KERNELS := $(if $(GPUS),cuda,install)
 # The CUTLASS kernels to build: those for this machine's GPUs, or with none, all.
 SMS ?= $(or $(GPUS),90 100 120)
 NATIVE_SOURCES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-# Builds with the given CMake options and puts the libraries beside the Python sources.
+SANITIZERS = -O1 -g1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all
+
+# Takes a build folder, the folder whose blockfp8/ gets the libraries, and CMake's options.
 define build
-.venv/bin/cmake -S . -B build/native -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=Release \
-	-DPython_EXECUTABLE=$(CURDIR)/.venv/bin/python $(1)
-.venv/bin/cmake --build build/native
-.venv/bin/cmake --install build/native --prefix plugin
+.venv/bin/cmake -S . -B $(1) -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=Release \
+	-DPython_EXECUTABLE=$(CURDIR)/.venv/bin/python $(3)
+.venv/bin/cmake --build $(1)
+.venv/bin/cmake --install $(1) --prefix $(2)
 endef
 
-.PHONY: serve install cuda lint format test test-fast gsm8k bench-serve llama-cpp
+.PHONY: serve install cuda lint format test test-fast sanitize gsm8k bench-serve load llama-cpp
 
 serve: $(KERNELS)
 	.venv/bin/vllm serve $(MODEL) --quantization blockfp8 --host 127.0.0.1 $(ARGS)
 
 install: .venv/installed
-	$(call build)
+	$(call build,build/native,plugin)
 
 cuda: .venv/installed
-	$(call build,-DBLOCKFP8_CUDA=ON -DBLOCKFP8_ARCHITECTURES="$$(echo $(SMS) | tr ' ' ';')")
+	$(call build,build/native,plugin,-DBLOCKFP8_CUDA=ON \
+		-DBLOCKFP8_ARCHITECTURES="$$(echo $(SMS) | tr ' ' ';')")
 
 gsm8k: $(KERNELS)
 	.venv/bin/python -m evals.gsm8k "$(MODEL)" $(if $(LIMIT),--limit $(LIMIT)) \
@@ -41,6 +45,9 @@ gsm8k: $(KERNELS)
 
 bench-serve: $(KERNELS)
 	.venv/bin/python -m evals.bench_serve "$(MODEL)" $(ARGS)
+
+load: $(KERNELS)
+	.venv/bin/python -m evals.load "$(MODEL)" $(ARGS)
 
 # An optional peer of bench-serve. From source, since ready-made builds leave instructions unused.
 llama-cpp: .venv/installed
@@ -66,12 +73,19 @@ test: cuda
 test-fast: install
 	.venv/bin/pytest -m "not slow"
 
+# Python leaks by design, and ASan needs the C++ library at start-up to follow exceptions.
+sanitize: .venv/installed
+	$(call build,build/sanitize,build/sanitize/lib,-DCMAKE_CXX_FLAGS_RELEASE="$(SANITIZERS)")
+	LD_PRELOAD="$$(c++ -print-file-name=libasan.so) $$(c++ -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0 .venv/bin/pytest -p tests.sanitized --capture=sys -m "not slow"
+
 # Bytecode is compiled now, since each of vLLM's three processes would otherwise do it at start-up.
 .venv/installed: pyproject.toml | $(UV)
 	$(UV) venv --allow-existing --python '>=3.11,<3.15' .venv
 	$(PIP) --compile-bytecode --requirements pyproject.toml --group dev
 	$(PIP) --no-deps --group cutlass
-	$(PIP) --no-deps --no-build-isolation --config-setting wheel.cmake=false --editable .
+	BLOCKFP8_CUTLASS=0 $(PIP) --no-deps --no-build-isolation --config-setting wheel.cmake=false \
+		--editable .
 	touch $@
 
 build/uv/bin/uv:

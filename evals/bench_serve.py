@@ -12,58 +12,59 @@ from evals.server import QUANTIZED, ServerError
 from evals.speed import Speed, Workload, time_server
 
 TRITON = ("--additional-config", json.dumps({"blockfp8": {"backend": "triton"}}))
-LLAMA_CPP = "llama.cpp Q8_0"
+LLAMA_CPP, Q3K = "llama.cpp", "blockfp8 Q3_K"
 
 
 def main() -> None:
     parser = command.parser(__doc__)
     parser.add_argument("--input-tokens", type=command.positive, default=128)
     parser.add_argument("--output-tokens", type=command.positive, default=64)
+    parser.add_argument("--q3k", help="also time this conversion of the model to Q3_K")
     options, engine_args = parser.parse_known_args()
     if options.output_tokens < 2:
         parser.error("it takes two output tokens to time a decoding step")
     workload = Workload(options.input_tokens, options.output_tokens)
 
-    flags: dict[str, tuple[str, ...]] = {"blockfp8": QUANTIZED, "baseline": ()}
+    servers: dict[str, tuple[str, ...]] = {
+        "blockfp8": (options.model, *QUANTIZED),
+        "baseline": (options.model,),
+    }
     if torch.cuda.device_count():
-        flags["blockfp8 on Triton"] = (*QUANTIZED, *TRITON)
+        servers["blockfp8 on Triton"] = (options.model, *QUANTIZED, *TRITON)
+    if options.q3k:
+        servers[Q3K] = (options.q3k, *QUANTIZED)
     speeds = {}
-    for name, flag in flags.items():
+    for name, (model, *flags) in servers.items():
         print(f"Timing {name}", file=sys.stderr)
-        speeds[name] = time_server(options.model, [*engine_args, *flag], workload)
-    if not torch.cuda.device_count():
-        speeds |= _llama_cpp(options.model, workload)
+        speeds[name] = time_server(model, [*engine_args, *flags], workload)
+    recipes = ["Q8_0", "Q3_K_S"] if options.q3k else ["Q8_0"]
+    peers = {} if torch.cuda.device_count() else _llama_cpp(options.model, recipes, workload)
 
-    _print_report(speeds)
+    _print_report(speeds | peers)
     command.record(
-        *(
-            "bench-serve",
-            options.model,
-            options.output,
-            ["llama-cpp-python"] * (LLAMA_CPP in speeds),
-        ),
+        *("bench-serve", options.model, options.output, ["llama-cpp-python"] if peers else []),
         workload=asdict(workload),
-        speeds={name: asdict(speed) for name, speed in speeds.items()},
+        speeds={name: asdict(speed) for name, speed in (speeds | peers).items()},
     )
 
 
-def _llama_cpp(model: str, workload: Workload) -> dict[str, Speed]:
+def _llama_cpp(model: str, recipes: list[str], workload: Workload) -> dict[str, Speed]:
     from transformers import AutoConfig
 
+    speeds: dict[str, Speed] = {}
     if not find_spec("llama_cpp"):
         print(f"{LLAMA_CPP} is not installed; `make llama-cpp` builds it.")
-        return {}
+        return speeds
     try:
         from evals.llama_peer import time_llama_cpp
 
         config = AutoConfig.from_pretrained(model, trust_remote_code=False)
-        if config.model_type != "llama":
-            raise ValueError("only the shapes of a Llama are written for it")
-        print(f"Timing {LLAMA_CPP}", file=sys.stderr)
-        return {LLAMA_CPP: time_llama_cpp(config, workload)}
+        for recipe in recipes:
+            print(f"Timing {LLAMA_CPP} {recipe}", file=sys.stderr)
+            speeds[f"{LLAMA_CPP} {recipe}"] = time_llama_cpp(config, recipe, workload)
     except (ImportError, OSError, RuntimeError, ValueError) as error:
         print(f"{LLAMA_CPP} did not run: {error}")
-        return {}
+    return speeds
 
 
 def _print_report(speeds: dict[str, Speed]) -> None:

@@ -1,28 +1,26 @@
-"""Times llama.cpp's Q8_0 on a model of the same shapes with random weights, without a server."""
+"""Times llama.cpp on a model of the same shapes with random weights, without a server."""
 
 import ctypes
 import os
+import random
 import tempfile
 import time
 from pathlib import Path
 from statistics import median
 from typing import Any
 
-import gguf
 import llama_cpp
-import numpy as np
 import psutil
 
+from evals.random_gguf import write_gguf
 from evals.speed import SINGLE_REQUESTS, Rates, Speed, Workload
 
-Q8_0 = np.dtype([("scale", np.float16), ("values", np.int8, 32)])
 
-
-def time_llama_cpp(config: Any, workload: Workload) -> Speed:
-    """`config` is transformers', of a Llama."""
+def time_llama_cpp(config: Any, recipe: str, workload: Workload) -> Speed:
+    """`config` is transformers', and `recipe` one of random_gguf.RECIPES."""
     llama_cpp._logger.set_verbose(False)
     with tempfile.TemporaryDirectory() as folder:
-        _write_gguf(config, path := Path(folder, "random.gguf"))
+        write_gguf(config, recipe, path := Path(folder, "random.gguf"))
         start, memory_before = time.monotonic(), psutil.Process().memory_full_info().pss
         parameters = llama_cpp.llama_context_default_params()
         parameters.n_ctx = parameters.n_batch = workload.input_tokens + workload.output_tokens
@@ -53,48 +51,9 @@ def time_llama_cpp(config: Any, workload: Workload) -> Speed:
 
 
 def _evaluate(context: Any, count: int) -> float:
-    tokens = (ctypes.c_int32 * count)(*(index % 100 for index in range(count)))
+    tokens = (ctypes.c_int32 * count)(*random.choices(range(1000), k=count))
     start = time.perf_counter()
     if llama_cpp.llama_decode(context, llama_cpp.llama_batch_get_one(tokens, count)):
         raise RuntimeError("llama_decode failed")
     llama_cpp.llama_synchronize(context)
     return time.perf_counter() - start
-
-
-def _write_gguf(config: Any, path: Path) -> None:
-    hidden, width, head = config.hidden_size, config.intermediate_size, config.head_dim
-    queries, keys = config.num_attention_heads * head, config.num_key_value_heads * head
-    writer = gguf.GGUFWriter(path, "llama", use_temp_file=True)
-    writer.add_tokenizer_model("none")
-    writer.add_vocab_size(config.vocab_size)
-    writer.add_context_length(config.max_position_embeddings)
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_embedding_length(hidden)
-    writer.add_feed_forward_length(width)
-    writer.add_head_count(config.num_attention_heads)
-    writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_key_length(head)
-    writer.add_value_length(head)
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-
-    shapes = {"token_embd": (config.vocab_size, hidden)}
-    if not config.tie_word_embeddings:
-        shapes["output"] = shapes["token_embd"]
-    norms = ["output_norm"]
-    for layer in range(config.num_hidden_layers):
-        sizes = {"attn_q": (queries, hidden), "attn_k": (keys, hidden), "attn_v": (keys, hidden)}
-        sizes |= {"attn_output": (hidden, queries), "ffn_down": (hidden, width)}
-        sizes |= {"ffn_gate": (width, hidden), "ffn_up": (width, hidden)}
-        shapes |= {f"blk.{layer}.{name}": shape for name, shape in sizes.items()}
-        norms += [f"blk.{layer}.attn_norm", f"blk.{layer}.ffn_norm"]
-    for name in norms:
-        writer.add_tensor(f"{name}.weight", np.ones(hidden, np.float32))
-    row = np.zeros(max(hidden, width, queries) // 32, Q8_0)
-    row["scale"], row["values"] = 1e-4, np.random.default_rng(0).integers(-127, 128, (len(row), 32))
-    for name, (rows, columns) in shapes.items():
-        blocks = np.tile(row[: columns // 32].view(np.uint8), (rows, 1))
-        writer.add_tensor(f"{name}.weight", blocks, raw_dtype=gguf.GGMLQuantizationType.Q8_0)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()

@@ -30,7 +30,7 @@ class ServerError(RuntimeError):
 class Server:
     port: int
     log_path: Path
-    pid: int
+    process: subprocess.Popen[bytes]
 
     @property
     def url(self) -> str:
@@ -42,8 +42,20 @@ class Server:
 
     @property
     def processes(self) -> list[psutil.Process]:
-        parent = psutil.Process(self.pid)
+        parent = psutil.Process(self.process.pid)
         return [parent, *parent.children(recursive=True)]
+
+    @property
+    def memory_gib(self) -> float:
+        return sum(process.memory_full_info().pss for process in self.processes) / 2**30
+
+    def stop(self) -> list[str]:
+        """Sends SIGTERM to its first process alone, as a supervisor does. Names those that stay."""
+        _, *others = self.processes
+        self.process.terminate()
+        self.process.wait(STOP_SECONDS)
+        _, alive = psutil.wait_procs(others, STOP_SECONDS)
+        return [each.name() for each in alive if each.status() != psutil.STATUS_ZOMBIE]
 
     def is_healthy(self) -> bool:
         connection = HTTPConnection(HOST, self.port, timeout=5)
@@ -66,7 +78,7 @@ def serve(model: str | Path, *args: object) -> Iterator[Server]:
             [str(part) for part in command], stdout=log, stderr=log, start_new_session=True
         )
         try:
-            server = Server(port, Path(log.name), process.pid)
+            server = Server(port, Path(log.name), process)
             deadline = time.monotonic() + START_SECONDS
             while not server.is_healthy():
                 if process.poll() is not None or time.monotonic() > deadline:

@@ -44,7 +44,7 @@ def time_server(model: str, args: Sequence[str], workload: Workload) -> Speed:
     with serve(model, "--max-model-len", 2048, "--no-enable-prefix-caching", *args) as server:
         startup_seconds = time.monotonic() - start
         rates = [_bench(server, model, workload, concurrency) for concurrency in CONCURRENCIES]
-        memory = sum(process.memory_full_info().pss for process in server.processes) / 2**30
+        memory = server.memory_gib
         # A GPU's memory is always full, since the KV cache takes what the weights leave.
         weights = re.search(r"Model loading took ([\d.]+) GiB", server.log)
     return Speed(startup_seconds, memory, float(weights[1]) if weights else None, rates)
@@ -55,16 +55,18 @@ def _bench(server: Server, model: str, workload: Workload, concurrency: int) -> 
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "result.json")
         options = {
-            **{"base-url": server.url, "model": model, "dataset-name": "random", "temperature": 0},
+            "base-url": server.url,
+            "model": model,
+            "dataset-name": "random",
+            "temperature": 0,
             "random-input-len": workload.input_tokens,
             "random-output-len": workload.output_tokens,
-            **{"num-prompts": requests, "max-concurrency": concurrency},
+            "num-prompts": requests,
+            "max-concurrency": concurrency,
             "num-warmups": int(concurrency == CONCURRENCIES[0]),
-            **{
-                "percentile-metrics": "ttft,itl",
-                "metric-percentiles": 100,
-                "result-filename": file,
-            },
+            "percentile-metrics": "ttft,itl",
+            "metric-percentiles": 100,
+            "result-filename": file,
         }
         command = [VLLM, "bench", "serve", "--ignore-eos", "--save-result"]
         command += [f"--{name}={value}" for name, value in options.items()]
@@ -75,13 +77,10 @@ def _bench(server: Server, model: str, workload: Workload, concurrency: int) -> 
 
     # Concurrent requests arrive at once, so all are prefilled when the last has its first token.
     prefill_ms = result["median_ttft_ms" if concurrency == 1 else "p100_ttft_ms"]
+    prefilled = result["total_input_tokens"] / requests * concurrency
     return Rates(
         concurrency,
-        prefill_tokens_per_second=1e3
-        * result["total_input_tokens"]
-        / requests
-        * concurrency
-        / prefill_ms,
+        prefill_tokens_per_second=1e3 * prefilled / prefill_ms,
         # The median leaves out the steps that also prefill.
         decode_tokens_per_second=1e3 * concurrency / result["median_itl_ms"],
         seconds_to_first_token=result["median_ttft_ms"] / 1e3,

@@ -96,17 +96,15 @@ def test_a_tensor_that_never_arrives_is_named(tmp_path, name):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"bakend": "cpu"}, "blockfp8.bakend: Extra inputs"),
-        ({"backend": "gpu"}, "blockfp8.backend: Input should be 'cutlass'"),
-        ({"backend": "cutlass"}, "cutlass backend"),
+        ({"blockfp8": {"bakend": "cpu"}}, "blockfp8.bakend: Extra inputs"),
+        ({"blockfp8": {"backend": "gpu"}}, "blockfp8.backend: Input should be 'cutlass'"),
+        ({"blockfp8": {"backend": "cutlass"}}, "cutlass backend"),
+        ({"block_FP8": {"backend": "cpu"}}, "Did you mean 'blockfp8'"),
     ],
 )
 def test_a_bad_option_stops_start_up(tmp_path, options, message):
     save_fp8(random_model("qwen3"), tmp_path)
-    with (
-        pytest.raises(ValueError, match=message),
-        ours(tmp_path, additional_config={"blockfp8": options}),
-    ):
+    with pytest.raises(ValueError, match=message), ours(tmp_path, additional_config=options):
         pass
 
 

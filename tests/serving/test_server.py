@@ -18,7 +18,11 @@ def test_one_line_says_where_the_layers_run(server):
     # Thirty blocks, each with qkv, o, gate_up and down.
     assert f"120 linear layers on {blockfp8.available_backends()[0]}" in line
     assert re.search(r"padding, and save [\d.]+ MiB", line)
-    assert "Attempted to load weight" not in server.log
+
+
+def test_the_log_has_no_line_that_does_not_apply(server):
+    lines = "Attempted to load weight", "by user settings", "SSM cache", "Torch threads"
+    assert [line for line in lines if line in server.log] == []
 
 
 def test_logprobs_drift_no_more_than_the_quantization_itself_explains(client):

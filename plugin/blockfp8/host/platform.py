@@ -8,6 +8,7 @@ from vllm.platforms import CpuArchEnum
 from vllm.platforms.cpu import CpuPlatform
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
+from blockfp8.host.logs import drop_untrue_lines
 from blockfp8.host.ops import register_ops
 
 if TYPE_CHECKING:
@@ -37,6 +38,7 @@ class HostPlatform(CpuPlatform):
     simple_compile_backend = "eager"
 
     def __init__(self) -> None:
+        drop_untrue_lines()
         # vLLM reads an empty list as "a GPU comes later", and would sample with Triton kernels.
         if os.environ.get("CUDA_VISIBLE_DEVICES", "unset").strip() == "":
             os.environ["CUDA_VISIBLE_DEVICES"] = "-1"

@@ -7,7 +7,7 @@ import torch
 from vllm.config import get_current_vllm_config
 
 from blockfp8.backends.selection import Choice, choose
-from blockfp8.serving.options import read_options
+from blockfp8.serving.options import BUILD_KEY, read_options
 from blockfp8.serving.source import Source
 
 
@@ -20,6 +20,6 @@ def choose_backend(dtype: torch.dtype, *sources: Source) -> Choice:
     # This dict is part of the key of vLLM's compile cache, and our own attributes are not.
     build = [version("blockfp8"), choice.backend.name, source.pow2, source.scale_name, blocks]
     build.append(sorted(source.unquantized_parts))
-    so_far = config.additional_config.get("blockfp8_build", "")
-    config.additional_config["blockfp8_build"] = sha256(f"{so_far}{build}".encode()).hexdigest()
+    so_far = config.additional_config.get(BUILD_KEY, "")
+    config.additional_config[BUILD_KEY] = sha256(f"{so_far}{build}".encode()).hexdigest()
     return choice

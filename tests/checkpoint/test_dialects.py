@@ -19,7 +19,7 @@ PUBLIC = json.loads(PUBLIC_FILE.read_text()) if PUBLIC_FILE.exists() else []
 
 
 def read_public(entry):
-    ModelConfig(entry.get("outer_config", {})).check()
+    ModelConfig(entry.get("outer_config", {})).check_expert_dtype()
     return read_scheme(entry["config"])
 
 

@@ -218,10 +218,8 @@ class Backend(ABC):
     def pack(self, weight: Quantized) -> Packed:
         """Takes matrices in blocks that `kernel_block` gives. May share their memory."""
         format, (rows, columns) = format_of(weight.block), weight.shape[-2:]
-        extra_rows, extra_columns = (
-            -rows % self.row_multiple(weight.device),
-            -columns % format.columns,
-        )
+        extra_rows = -rows % self.row_multiple(weight.device)
+        extra_columns = -columns % format.columns
         codes, scales = format.split(weight)
         if extra_rows or extra_columns:
             codes = pad(codes, (0, extra_columns, 0, extra_rows))

@@ -38,10 +38,8 @@ def _gemm(
         weight_scales = weight_scales.repeat_interleave(GROUP, dim=0)[:features]
     weight_scales = weight_scales.expand(features, depth // format.columns).float()
 
-    size, operands = (
-        format.activation_group,
-        (codes.view(format.activation_dtype), format.decode(weight)),
-    )
+    size = format.activation_group
+    operands = codes.view(format.activation_dtype), format.decode(weight)
     total = codes.new_zeros((tokens, features), dtype=torch.float32)
     for start in range(0, depth, size):
         a, b = (matrix.narrow(1, start, size).double() for matrix in operands)

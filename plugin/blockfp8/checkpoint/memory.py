@@ -117,11 +117,8 @@ class _Rank(NamedTuple):
 
     def _rows(self, weight: Weight) -> list[tuple[int, int]]:
         """The first row and the size of its share of each part of `weight`."""
-        rows, name, kv_ways = (
-            weight.matrix_shape[0],
-            weight.projection,
-            min(self.ranks, self.kv_heads),
-        )
+        rows, name = weight.matrix_shape[0], weight.projection
+        kv_ways = min(self.ranks, self.kv_heads)
         if is_cut_by_column(name) or _REPLICATED.search(weight.module) or is_router(weight.module):
             return [(0, rows)]
         if name == "gate_up_proj":

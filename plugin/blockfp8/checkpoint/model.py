@@ -43,7 +43,7 @@ class ModelConfig:
         values = (self.text.get(key) for key in keys)
         return next((value for value in values if isinstance(value, int) and value > 0), None)
 
-    def check(self) -> None:
+    def check_expert_dtype(self) -> None:
         """DeepSeek-V4 says only here that its experts are not what quantization_config says."""
         for part in self.fields, self.text:
             if (dtype := part.get("expert_dtype")) not in (None, "fp8", "bf16"):
@@ -78,7 +78,7 @@ def open_checkpoint(model: str) -> Checkpoint:
     if quantization is None and MODELOPT_CONFIG in files.names:
         quantization = files.read_json(MODELOPT_CONFIG)
     scheme = None if quantization is None else read_scheme(quantization)
-    config.check()
+    config.check_expert_dtype()
     return read_checkpoint(files, layout, config, scheme)
 
 

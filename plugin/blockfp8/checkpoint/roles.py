@@ -16,8 +16,10 @@ _IN_A_LAYER = re.compile(r"(^|\.)\d+\.")
 _READ_DIRECTLY = re.compile(
     r"(norm\w*|_emb|\.(eh_proj|weights_proj|in_proj_(a|b|ba)|(mixer|mamba)\.\w+_proj))$"
 )
-_BY_COLUMN = {"o_proj", "out_proj", "down_proj", "wo", "w2", "fc2", "dense", "dense_4h_to_h"}
-_BY_COLUMN |= {"output_linear"}
+_BY_COLUMN = {
+    *("o_proj", "out_proj", "wo", "dense"),
+    *("down_proj", "w2", "fc2", "dense_4h_to_h", "output_linear"),
+}
 _FUSED = [
     ("q_proj", "k_proj", "v_proj"),
     ("gate_proj", "up_proj"),

@@ -69,7 +69,7 @@ class BlockFp8Config(QuantizationConfig):
         self, model_name: str, hf_config: Any = None, revision: str | None = None
     ) -> None:
         config = ModelConfig(hf_config.to_dict() if hf_config else {})
-        config.check()
+        config.check_expert_dtype()
         self._model_type = config.model_type
         weights = self._read_weights(model_name, revision, config)
         check_servable(weights, config)

@@ -71,9 +71,8 @@ class LinearLoader:
 
     def load_scales(self, param: nn.Parameter, scales: Tensor, shard_id: ShardId = None) -> None:
         module, source = self._module(shard_id), self._source
-        self._grids[shard_id] = scales = read_scales(
-            f"{module}.{source.scale_name}", scales
-        ).clone()
+        scales = read_scales(f"{module}.{source.scale_name}", scales)
+        self._grids[shard_id] = scales.clone()
         if self._is_replicated:  # for model code that reads it raw
             param.data.copy_(source.scale_grid(module, scales, self._whole_shape))
 

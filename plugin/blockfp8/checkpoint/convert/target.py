@@ -40,9 +40,7 @@ class Request:
 @dataclass(frozen=True)
 class Target:
     scheme: Scheme | None  # None for BF16
-    to_quantize: Mapping[str, Block] = field(
-        default_factory=dict
-    )  # the other weights keep their values
+    to_quantize: Mapping[str, Block] = field(default_factory=dict)  # the rest keep their values
     warnings: tuple[str, ...] = ()
 
 

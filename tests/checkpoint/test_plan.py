@@ -74,3 +74,11 @@ def test_a_layers_experts_are_one_module():
 def test_mistyped_entries_are_found():
     names = NameList(["up_proj", "upproj", "mlp.gate_up_proj"])
     assert plan(dict.fromkeys(PARTS)).unmatched(names, fused=["gate_up_proj"]) == ["upproj"]
+
+
+def test_q3k_is_found_without_the_models_prefix_and_with_a_part_that_is_not_stored():
+    scheme = Scheme(dialect="q3k")
+    headers = {f"layers.0.{part}_proj.weight": Header("U8", (256, 110), 0) for part in "qk"}
+    ours = Plan(find_weights(headers, scheme).values(), scheme)
+    parts = [f"model.layers.0.{part}_proj" for part in "qkv"]
+    assert ours.block("model.layers.0.qkv_proj", parts) == (1, 256)

@@ -119,6 +119,9 @@ def test_what_cannot_be_done_is_refused(source, out):
     reals[UP][7, 9] = torch.nan
     edit_tensors(source, {UP: reals[UP]})
     assert f"{UP} holds NaN" in refusal(source, out, "q3k")
+    (source / "model.safetensors").rename(source / "consolidated.safetensors")
+    (source / "config.json").rename(source / "params.json")
+    assert "not Mistral's" in refusal(source, out, "q3k")
 
 
 @pytest.mark.parametrize(

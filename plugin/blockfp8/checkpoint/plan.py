@@ -31,7 +31,10 @@ class Plan:
             if weight.scale:
                 spellings[weight.scale.rpartition(".")[2]] += 1
                 self.scale_suffixes.add(".".join(weight.scale.split(".")[-2:]))
-        self._stored_names = {module: module for module in self._blocks}
+        # vLLM puts the prefix before the names of an embedding model, which are stored without it.
+        self._stored_names = {
+            prefix + module: module for prefix in ("model.", "") for module in self._blocks
+        }
         # Scales keep their name where vLLM's models know it, since some models skip our renaming.
         is_plain = spellings["weight_scale"] + spellings["qscale_weight"] > spellings.total() / 2
         self.scale_name = "weight_scale" if is_plain else "weight_scale_inv"
@@ -54,11 +57,14 @@ class Plan:
         parts_are_known = any(part in self._stored_names for part in parts)
         if module in self._stored_names or (not parts_are_known and self._is_skipped(module)):
             parts = [module]
-        of_parts = list(map(self._blocks_of, parts))
-        blocks = set().union(*of_parts)
-        if q3k.BLOCK in blocks and any(each != {q3k.BLOCK} for each in of_parts):
-            raise only_partly_q3k(*parts)
-        return kernel_block(blocks) if blocks else None
+        blocks = set().union(*map(self._blocks_of, parts))
+        if q3k.BLOCK not in blocks:
+            return kernel_block(blocks) if blocks else None
+        # A part that is not stored is a copy of another, as v is of k in Gemma 4.
+        stored = [part for part in parts if part in self._stored_names]
+        if any(self._blocks_of(part) != {q3k.BLOCK} for part in stored):
+            raise only_partly_q3k(*stored)
+        return q3k.BLOCK
 
     def down_block(self, experts: str) -> Block | None:
         """Of their last projection, if the headers tell. `block` gives that of the first two."""

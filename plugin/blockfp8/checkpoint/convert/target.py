@@ -83,6 +83,8 @@ def _find(
 
 def _with_q3k(target: Target, source: Checkpoint, request: Request) -> Target:
     """Of the weights that would be FP8, takes those whose whole kernel can run in Q3_K."""
+    if source.layout == MISTRAL:  # vLLM's names for its layers cannot be foreseen
+        raise CheckpointError("--format q3k takes transformers' layout, not Mistral's consolidated")
     kept, warnings = _find("--keep-fp8", request.keep_fp8, source)
     weights = source.weights.values()
 

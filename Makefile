@@ -33,7 +33,7 @@ serve: $(KERNELS)
 	.venv/bin/vllm serve $(MODEL) --quantization blockfp8 --host 127.0.0.1 $(ARGS)
 
 install: .venv/installed
-	$(call build,build/native,plugin)
+	$(call build,build/native,plugin,$(if $(BLOCKFP8_CUTLASS),-DBLOCKFP8_CUDA=OFF))
 
 cuda: .venv/installed
 	$(call build,build/native,plugin,-DBLOCKFP8_CUDA=ON \

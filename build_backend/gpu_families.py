@@ -35,7 +35,7 @@ def _local_capabilities() -> list[str]:
     command = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
     try:
         listing = subprocess.run(command, capture_output=True, text=True).stdout
-    except FileNotFoundError:
+    except OSError:
         return []
     return re.findall(r"^\d+\.\d$", listing, re.MULTILINE)
 

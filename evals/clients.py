@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 import random
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
@@ -12,6 +13,7 @@ import aiohttp
 CONTEXT = 2048
 COMPLETIONS = "/v1/completions"
 GREEDY_TOKENS = 32
+ABANDONED, REFUSED = "abandoned", "refused"
 # In nats. Some kernels round differently in a batch, so tokens that are this close may swap.
 NEAR_TIE = 0.5
 
@@ -48,26 +50,26 @@ class Answer(NamedTuple):
 
     prompt: str
     tokens: list[int]
-    margins: list[float]  # of each token over the next likeliest
+    logprobs: list[dict[str, float]]  # of the likeliest few at each step
 
     def judge(self, tokens: Sequence[int]) -> str:
-        for want, got, margin in zip(self.tokens, tokens, self.margins, strict=True):
+        for want, got, likeliest in zip(self.tokens, tokens, self.logprobs, strict=True):
             if got != want:
-                if margin < NEAR_TIE:
+                behind = max(likeliest.values()) - likeliest.get(f"token_id:{got}", -math.inf)
+                if behind < NEAR_TIE:
                     return "parts from the idle server's at a near tie"
-                raise Fault(f"{self.prompt[-40:]!r} got a token that was {margin:.1f} nats behind")
+                raise Fault(f"{self.prompt[-40:]!r} got a token that was {behind:.1f} nats behind")
         return "the same as the idle server's"
 
 
 async def idle_answers(session: aiohttp.ClientSession) -> list[Answer]:
     answers = []
     for prompt in _QUESTIONS:
-        request = _request(prompt, GREEDY_TOKENS, temperature=0, logprobs=2)
+        request = _request(prompt, GREEDY_TOKENS, temperature=0, logprobs=10)
         request["return_tokens_as_token_ids"] = True  # two tokens can have the same text
         async with session.post(COMPLETIONS, json=request) as reply:
             [choice] = (await _body(reply))["choices"]
-        ranked = [sorted(step.values()) for step in choice["logprobs"]["top_logprobs"]]
-        answers.append(Answer(prompt, choice["token_ids"], [s[-1] - s[-2] for s in ranked]))
+        answers.append(Answer(prompt, choice["token_ids"], choice["logprobs"]["top_logprobs"]))
     return answers
 
 
@@ -95,7 +97,7 @@ class Client:
             async with asyncio.timeout(self._random.uniform(0, 10)):
                 await self._complete(self._prompt(), CONTEXT // 2)
                 return "complete before the client left"
-        return "abandoned"
+        return ABANDONED
 
     async def over_long(self) -> str:
         prompt = self._random.choice([[5] * CONTEXT, "word " * 20 * CONTEXT])
@@ -121,7 +123,7 @@ class Client:
         async with self._session.post(COMPLETIONS, data=body, headers=headers) as reply:
             if not 400 <= reply.status < 500:
                 raise Fault(f"{body[:50]!r} got status {reply.status}")
-        return "refused"
+        return REFUSED
 
     def _prompt(self) -> list[int]:
         return self._random.choices(range(1000), k=self._length(CONTEXT // 2))
@@ -133,6 +135,7 @@ class Client:
 
 def _request(prompt: object, count: int, **options: object) -> dict[str, object]:
     fixed = {"max_tokens": count, "ignore_eos": True, "return_token_ids": True}
+    fixed["repetition_penalty"] = 1  # a model may have its own, which logprobs do not show
     return {"prompt": prompt, **fixed, **options}
 
 

@@ -12,13 +12,12 @@ from rich.console import Console
 from rich.progress import track
 
 from evals import command
-from evals.clients import CONTEXT, Client, Fault, idle_answers
+from evals.clients import ABANDONED, CONTEXT, REFUSED, Client, Fault, idle_answers
 from evals.server import QUANTIZED, Server, ServerError, serve
 
 MEMORY_SAMPLES = 20
 MOST_GROWTH = 1.05  # of the peak in the last quarter over that in the second
 REQUEST_SECONDS = 600
-SETTLING_SECONDS = 30
 
 
 @dataclass
@@ -26,6 +25,9 @@ class Report:
     outcomes: Counter[str] = field(default_factory=Counter)
     faults: Counter[str] = field(default_factory=Counter)
     memory_gib: list[float] = field(default_factory=list)
+
+    def count(self, ending: str) -> int:
+        return sum(count for outcome, count in self.outcomes.items() if outcome.endswith(ending))
 
     @property
     def growth(self) -> float:
@@ -41,6 +43,8 @@ def main() -> int:
 
     with serve(options.model, "--max-model-len", CONTEXT, *engine_args, *QUANTIZED) as server:
         report = asyncio.run(apply_load(server, options.clients, options.seconds))
+        if not server.is_healthy():
+            raise ServerError(f"{server.log}\nFAILED: the server died under load.")
         report.faults.update(f"{name} outlived the server" for name in server.stop())
     if report.growth > MOST_GROWTH:
         report.faults[f"memory grew by {report.growth - 1:.0%}"] += 1
@@ -64,13 +68,18 @@ async def apply_load(server: Server, clients: int, seconds: int) -> Report:
     timeout = aiohttp.ClientTimeout(REQUEST_SECONDS)
     async with aiohttp.ClientSession(server.url, connector=connector, timeout=timeout) as session:
         answers = await idle_answers(session)
+        finished_before = await _finished_when_idle(session)
         deadline = time.monotonic() + seconds
         await asyncio.gather(
             _watch_memory(server, seconds, report),
             *(_run(Client(session, answers, seed), deadline, report) for seed in range(clients)),
         )
-        if not report.faults and (left := await _requests_left(session)):
-            report.faults[f"{left} requests still ran after their clients had gone"] += 1
+        if not report.faults:
+            finished = await _finished_when_idle(session) - finished_before
+            abandoned = report.count(ABANDONED)
+            unwanted = finished - (report.outcomes.total() - abandoned - report.count(REFUSED))
+            if unwanted > abandoned / 10:  # a few may finish just as their clients leave
+                report.faults[f"{unwanted} requests ran on after their clients had gone"] += 1
     return report
 
 
@@ -90,16 +99,21 @@ async def _watch_memory(server: Server, seconds: int, report: Report) -> None:
         report.memory_gib.append(server.memory_gib)
 
 
-async def _requests_left(session: aiohttp.ClientSession) -> int:
-    for _ in range(SETTLING_SECONDS):
-        async with session.get("/metrics") as reply:
-            metrics = await reply.text()
-        gauges = re.findall(r"^vllm:num_requests_(?:running|waiting)\{.*\} (\d+)", metrics, re.M)
-        assert gauges, "vLLM's metrics are turned off"
-        if not (left := sum(map(int, gauges))):
-            break
-        await asyncio.sleep(1)
-    return left
+async def _finished_when_idle(session: aiohttp.ClientSession) -> int:
+    """How many requests the server has run to their full length, once it has none left."""
+    async with asyncio.timeout(REQUEST_SECONDS):
+        while True:
+            async with session.get("/metrics") as reply:
+                metrics = await reply.text()
+            if not _metric(metrics, r"num_requests_(?:running|waiting)\{"):
+                return _metric(metrics, r'request_success_total\{.*"length"')
+            await asyncio.sleep(1)
+
+
+def _metric(metrics: str, pattern: str) -> int:
+    values = re.findall(rf"^vllm:{pattern}.*\} (\S+)$", metrics, re.MULTILINE)
+    assert values, "vLLM's metrics are turned off"
+    return round(sum(map(float, values)))
 
 
 if __name__ == "__main__":

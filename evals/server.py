@@ -23,7 +23,7 @@ STOP_SECONDS = 30
 
 
 class ServerError(RuntimeError):
-    """A server did not start. The message is its log."""
+    """A server did not start, or died. The message is its log."""
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,14 @@ from evals.load import MOST_GROWTH, Report, apply_load
 
 
 def test_a_greedy_answer_may_part_only_at_a_near_tie():
-    answer = Answer("prompt", [1, 2, 3], [4.0, 0.1, 4.0])
-    assert "the same" in answer.judge([1, 2, 3])
-    assert "near tie" in answer.judge([1, 7, 8])
-    with pytest.raises(Fault, match=r"4\.0 nats"):
-        answer.judge([1, 2, 8])
+    likeliest = [{1: -0.1, 7: -4.1}, {2: -0.7, 7: -0.8, 8: -3.0}]
+    logprobs = [{f"token_id:{token}": p for token, p in step.items()} for step in likeliest]
+    answer = Answer("prompt", [1, 2], logprobs)
+    assert "the same" in answer.judge([1, 2])
+    assert "near tie" in answer.judge([1, 7])
+    for tokens, nats in ([7, 2], "4.0"), ([1, 8], "2.3"), ([1, 9], "inf"):
+        with pytest.raises(Fault, match=f"{nats} nats"):
+            answer.judge(tokens)
 
 
 def test_growth_leaves_out_the_warming_up():

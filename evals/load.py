@@ -111,7 +111,7 @@ async def _finished_when_idle(session: aiohttp.ClientSession) -> int:
 
 
 def _metric(metrics: str, pattern: str) -> int:
-    values = re.findall(rf"^vllm:{pattern}.*\} (\S+)$", metrics, re.MULTILINE)
+    values = re.findall(rf"^vllm:{pattern}.* (\S+)$", metrics, re.MULTILINE)
     assert values, "vLLM's metrics are turned off"
     return round(sum(map(float, values)))
 

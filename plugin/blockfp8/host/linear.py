@@ -35,10 +35,12 @@ def register_fake() -> None:
 
 
 # Without oneDNN's kernels for a type, torch multiplies in it at a seventh of its float32 speed.
+# On AVX-512 without bfloat16 instructions it has kernels that emulate them, at half of ours.
+_IS_EMULATED = torch.cpu._is_avx512_supported() and not torch.cpu._is_avx512_bf16_supported()
 _SLOW_IN_TORCH = {
     dtype
     for dtype, is_fast in [
-        (torch.bfloat16, torch.ops.mkldnn._is_mkldnn_bf16_supported()),
+        (torch.bfloat16, torch.ops.mkldnn._is_mkldnn_bf16_supported() and not _IS_EMULATED),
         (torch.float16, torch.ops.mkldnn._is_mkldnn_fp16_supported()),
     ]
     if not is_fast

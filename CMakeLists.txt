@@ -11,6 +11,8 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
 include_directories(csrc)
 string(REGEX MATCH "x86_64|AMD64" is_x86 ${CMAKE_SYSTEM_PROCESSOR})
+# GCC 12 warns about the deliberately undefined vectors in its own AVX-512 headers.
+set(avx512 -mfma -mf16c -mavx512f -mavx512bw -mavx512vl -Wno-uninitialized -Wno-maybe-uninitialized)
 
 find_program(CCACHE ccache)
 if(CCACHE)

@@ -3,12 +3,9 @@ add_library(cpu_kernels OBJECT portable.cpp)
 if(is_x86)
   target_sources(cpu_kernels PRIVATE avx2.cpp avx512_fp32.cpp avx512_bf16.cpp)
   set_source_files_properties(avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
-  set(avx512 -mfma -mf16c -mavx512f -mavx512bw -mavx512vl -mavx512vnni)
-  # GCC 12 warns about the deliberately undefined vectors in its own AVX-512 headers.
-  list(APPEND avx512 -Wno-uninitialized -Wno-maybe-uninitialized)
-  set_source_files_properties(avx512_fp32.cpp PROPERTIES COMPILE_OPTIONS "${avx512}")
+  set_source_files_properties(avx512_fp32.cpp PROPERTIES COMPILE_OPTIONS "${avx512};-mavx512vnni")
   set_source_files_properties(avx512_bf16.cpp PROPERTIES COMPILE_OPTIONS
-    "${avx512};-mavx512vbmi;-mavx512bf16")
+    "${avx512};-mavx512vnni;-mavx512vbmi;-mavx512bf16")
 endif()
 target_include_directories(cpu_kernels SYSTEM PUBLIC ${TORCH_DIR}/include)
 # Lets the compiler vectorise selects. No result changes: only floating-point traps are given up.

@@ -7,7 +7,7 @@
 namespace blockfp8::host {
 namespace {
 
-constexpr int kTileTokens = 5, kTileFeatures = 2;
+constexpr int kTileTokens = 5, kTileFeatures = kLanes == 16 ? 4 : 2;
 constexpr int kRowsAhead = 2 * kTileFeatures;
 constexpr int kSpan = 1024;  // of the depth: a tile's tokens then stay in L1
 
@@ -16,7 +16,8 @@ constexpr int64_t min(int64_t a, int64_t b) { return a < b ? a : b; }
 float sum_by_halves(Floats x) {
   using Four = float __attribute__((vector_size(16)));
   Four four = load<Four>(&x);
-  if (kLanes == 8) four += load<Four>(reinterpret_cast<const float*>(&x) + kLanes - 4);
+#pragma GCC unroll 4
+  for (int i = 4; i < kLanes; i += 4) four += load<Four>(reinterpret_cast<const float*>(&x) + i);
   four += __builtin_shufflevector(four, four, 2, 3, 2, 3);
   return four[0] + four[1];
 }
@@ -80,7 +81,9 @@ void multiply(const LinearBlock& block) {
 
 }  // namespace
 
-#ifdef BLOCKFP8_AVX2
+#if defined(BLOCKFP8_AVX512)
+void multiply_avx512(const LinearBlock& block) {
+#elif defined(BLOCKFP8_AVX2)
 void multiply_avx2(const LinearBlock& block) {
 #else
 void multiply_portable(const LinearBlock& block) {

@@ -20,5 +20,6 @@ struct LinearBlock {
 // linear_kernel.cpp is compiled once for each of these.
 void multiply_portable(const LinearBlock& block);
 void multiply_avx2(const LinearBlock& block);
+void multiply_avx512(const LinearBlock& block);
 
 }  // namespace blockfp8::host

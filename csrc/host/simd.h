@@ -14,7 +14,9 @@ namespace blockfp8::host {
 // Internal linkage, or the linker could pick one instruction set's copy for every caller.
 namespace {
 
-#ifdef __AVX2__
+#if defined(__AVX512BW__)
+constexpr int kLanes = 16;
+#elif defined(__AVX2__)
 constexpr int kLanes = 8;
 #else
 constexpr int kLanes = 4;
@@ -42,13 +44,22 @@ inline Floats splat(float x) { return x - Floats{}; }
 inline Floats widen(const float* source, int v) { return load(source + v * kLanes); }
 
 inline Floats widen(const BFloat16Bits* source, int v) {
+#ifdef __AVX512BW__
+  // Both halves of the vector get all the pairs. One keeps each first element, one each second.
+  const __m512i pairs = _mm512_broadcast_i64x4(load<__m256i>(source + v * kLanes));
+  constexpr Words kFirst = {0, 4, 8, 12, 0, 4, 8, 12, 2, 6, 10, 14, 2, 6, 10, 14};
+  return Floats(_mm512_shuffle_epi8(pairs, __m512i(kFirst * 0x01010000 + 0x01008080)));
+#else
   constexpr int kPerHalf = kVectorsPer16 / 2;
   const Words pairs = load<Words>(source + v % kPerHalf * 2 * kLanes);
   return reinterpret_cast<Floats>(v < kPerHalf ? pairs << 16 : pairs & 0xffff0000);
+#endif
 }
 
 inline Floats widen(const Float16Bits* source, int v) {
-#ifdef __AVX2__
+#if defined(__AVX512BW__)
+  return _mm512_cvtph_ps(load<__m256i>(source + v * kLanes));
+#elif defined(__AVX2__)
   return _mm256_cvtph_ps(load<__m128i>(source + v * kLanes));
 #else
   Floats vector;

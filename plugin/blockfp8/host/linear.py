@@ -35,7 +35,7 @@ def register_fake() -> None:
 
 
 # Without oneDNN's kernels for a type, torch multiplies in it at a seventh of its float32 speed.
-# On AVX-512 without bfloat16 instructions it has kernels that emulate them, at half of ours.
+# On AVX-512 without bfloat16 instructions it has kernels that emulate them, at a third of ours.
 _IS_EMULATED = torch.cpu._is_avx512_supported() and not torch.cpu._is_avx512_bf16_supported()
 _SLOW_IN_TORCH = {
     dtype

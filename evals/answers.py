@@ -20,16 +20,18 @@ CONCURRENT_REQUESTS = 512  # vLLM's --max-num-seqs decides how many of them run 
 DAY = 24 * 3600
 
 
-def collect(model: str, args: Sequence[str], data: Path | None, limit: int | None) -> Any:
+def collect(
+    model: str, args: Sequence[str], data: Path | None, limit: int | None, as_chat: bool
+) -> Any:
     """Serves `model`, unless an earlier run has left all that is asked for."""
-    folder = CACHE / _fingerprint(model, args, data)
+    folder = CACHE / _fingerprint(model, [*args, str(as_chat)], data)
     file = folder / f"{limit or 'all'}.json"
     if not file.exists():
         is_resumed = any(folder.glob("*.db"))
         folder.mkdir(parents=True, exist_ok=True)
         with serve(model, "--max-model-len", 2048, *args) as server:
             start = time.monotonic()
-            result = ask(server.url, folder, data, limit)
+            result = ask(server.url, folder, data, limit, as_chat)
             result["time"] = {
                 "seconds": round(time.monotonic() - start),
                 "cpu_seconds": round(sum(sum(p.cpu_times()[:2]) for p in server.processes)),
@@ -55,14 +57,17 @@ def task_config(data: Path | None) -> dict[str, Any]:
     return config
 
 
-def ask(url: str, cache: Path, data: Path | None, limit: int | None) -> dict[str, Any]:
+def ask(
+    url: str, cache: Path, data: Path | None, limit: int | None, as_chat: bool = False
+) -> dict[str, Any]:
     from lm_eval import simple_evaluate
     from lm_eval.tasks import TaskManager
 
     results = simple_evaluate(
-        model="local-completions",
+        model="local-chat-completions" if as_chat else "local-completions",
         model_args={
-            "base_url": f"{url}/v1/completions",
+            "base_url": f"{url}/v1/chat/completions" if as_chat else f"{url}/v1/completions",
+            "model": "",  # whichever is served
             "tokenizer_backend": None,
             "tokenized_requests": False,
             "num_concurrent": CONCURRENT_REQUESTS,
@@ -71,6 +76,7 @@ def ask(url: str, cache: Path, data: Path | None, limit: int | None) -> dict[str
         tasks=[task_config(data)],
         task_manager=TaskManager(include_defaults=False),
         limit=limit,
+        apply_chat_template=as_chat,
         use_cache=str(cache / "lm-eval"),
     )
     samples = sorted(results["samples"]["gsm8k"], key=lambda sample: sample["doc_id"])

@@ -16,6 +16,7 @@ def main() -> int:
     parser.add_argument("--limit", type=command.positive, help="ask only the first questions")
     parser.add_argument("--data", type=Path, help="a folder with train.jsonl and test.jsonl")
     parser.add_argument("--baseline", help="for a converted model, the one it was made from")
+    parser.add_argument("--chat", action="store_true", help="use the model's chat template")
     options, engine_args = parser.parse_known_args()
     for split in ("train", "test") if options.data else ():
         if not (options.data / f"{split}.jsonl").is_file():
@@ -27,7 +28,8 @@ def main() -> int:
         ("baseline", options.baseline or options.model, ()),
     ]:
         print(f"Serving {model}: {name}", file=sys.stderr)
-        sides[name] = collect(model, [*engine_args, *flag], options.data, options.limit)
+        arguments = [*engine_args, *flag]
+        sides[name] = collect(model, arguments, options.data, options.limit, options.chat)
     baseline, ours = sides["baseline"], sides["blockfp8"]
     assert baseline["prompts"] == ours["prompts"], "the two sides were asked different questions"
     scores = {name: compare(baseline["correct"][name], ours["correct"][name]) for name in FILTERS}
@@ -48,6 +50,9 @@ def main() -> int:
 
 def verdict(strict: Comparison, drift: Drift) -> int:
     """Flexible match is left out: it moves by points between kernels that are equally right."""
+    if not strict.baseline.accuracy:
+        print("FAILED: the baseline got none right, so no loss could show. It may need --chat.")
+        return 1
     if strict.is_significant_loss:
         print(f"FAILED: blockfp8 loses significantly on strict match (p = {strict.p_value:.2g}).")
     if not drift.is_acceptable:

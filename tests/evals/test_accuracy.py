@@ -82,6 +82,12 @@ def test_lm_eval_asks_our_server_and_resumes_from_its_cache(server, data):
     assert resumed["correct"] == dict.fromkeys(answers.FILTERS, [True] * 3)
 
 
+def test_lm_eval_can_ask_in_the_chat_template(server, data):
+    before = server.log.count("POST /v1/chat/completions")
+    assert answers.ask(server.url, data, data, limit=1, as_chat=True)["answers"] == ["6"]
+    assert server.log.count("POST /v1/chat/completions") == before + 1
+
+
 def test_lm_evals_own_vllm_model(data):
     (data / "task.yaml").write_text(yaml.safe_dump(answers.task_config(data)))
     arguments = f"pretrained={MODEL},quantization=blockfp8,kv_cache_memory_bytes={2**28}"

@@ -35,6 +35,10 @@ def test_only_a_significant_loss_fails(won, lost, status):
     assert verdict(compare(*answers(won, lost)), SAME) == status
 
 
+def test_a_baseline_with_no_right_answer_proves_nothing():
+    assert verdict(compare([False] * 9, [False] * 9), SAME) == 1
+
+
 def test_drift_fails_on_its_own():
     drift = measure_drift(
         [Prediction(-1, 5), Prediction(-3, 6)], [Prediction(-2, 5), Prediction(-2, 7)]

@@ -4,6 +4,8 @@ ARGS ?=
 # For gsm8k: how many questions, and a folder to take them from. By default, all of the Hub's.
 LIMIT ?=
 DATA ?=
+# For test: each takes up to 5 GB. On a GPU, which two servers cannot share, use 1.
+WORKERS ?= 2
 
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 UV := $(or $(shell command -v uv),build/uv/bin/uv)
@@ -68,7 +70,7 @@ format: .venv/installed
 test: SMS = 90 100 120
 test: cuda
 	.venv/bin/cmake --build build/native --target test_libraries
-	.venv/bin/pytest
+	.venv/bin/pytest --numprocesses $(WORKERS) --dist worksteal
 
 test-fast: install
 	.venv/bin/pytest -m "not slow"

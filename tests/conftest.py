@@ -23,7 +23,7 @@ def seeded():
 
 @pytest.fixture(scope="session")
 def server():
-    with serve(MODEL, "--quantization", "blockfp8") as running:
+    with serve(MODEL, "--quantization", "blockfp8", "--kv-cache-memory-bytes", "512M") as running:
         yield running
 
 

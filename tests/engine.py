@@ -1,5 +1,6 @@
 """A real vLLM engine in this process, and its distance from a model in transformers."""
 
+import gc
 import os
 from contextlib import contextmanager
 from unittest import mock
@@ -7,6 +8,18 @@ from unittest import mock
 import torch
 
 VOCABULARY = 256
+
+
+@contextmanager
+def one_full_collection():
+    """vLLM collects garbage eight times in an engine's life, a second each with all it imports."""
+    gc.freeze()
+    try:
+        with mock.patch("gc.unfreeze"):
+            yield
+    finally:
+        gc.unfreeze()
+        gc.collect()
 
 
 @contextmanager
@@ -21,7 +34,7 @@ def engine(folder, **changes):
         "max_num_seqs": 4,
         "kv_cache_memory_bytes": 2**23,
     }
-    with mock.patch.dict(os.environ, VLLM_ENABLE_V1_MULTIPROCESSING="0"):
+    with mock.patch.dict(os.environ, VLLM_ENABLE_V1_MULTIPROCESSING="0"), one_full_collection():
         try:
             llm = LLM(str(folder), skip_tokenizer_init=True, **settings | changes)
             try:

@@ -43,7 +43,7 @@ def test_each_kind_of_fault_is_found_and_hides_no_other_variant(monkeypatch):
     assert [verdict.variant for verdict in faulty] == list(expected)
     for verdict in faulty:
         assert expected[verdict.variant] in verdict.fault
-    assert sound.fault is None and len(sound.errors) == 5
+    assert sound.fault is None and len(sound.errors) == 7
 
 
 def test_a_backend_that_fails_is_dropped_with_one_warning(choose_with, caplog):

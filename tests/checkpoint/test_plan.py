@@ -67,8 +67,9 @@ def test_modules_are_known_by_the_names_that_vllm_gives_them():
 
 
 def test_a_layers_experts_are_one_module():
-    assert plan({"m.experts.11.w2": (2, 2)}).block("m.experts", ["m.experts"]) == BLOCK
-    assert plan({"m.experts.11.w2": None}).block("m.experts", ["m.experts"]) is None
+    for grids, blocks in [([(2, 2), (256,)], (BLOCK, CHANNEL)), ([None, None], (None, None))]:
+        ours = plan(dict(zip(["m.experts.11.w1", "m.experts.11.w2"], grids, strict=True)))
+        assert (ours.block("m.experts", ["m.experts"]), ours.down_block("m.experts")) == blocks
 
 
 def test_mistyped_entries_are_found():

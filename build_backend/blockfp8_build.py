@@ -24,11 +24,11 @@ OLDEST_NVCC = 12, 9  # the first with targets for a whole family, such as sm_100
 
 
 def get_requires_for_build_wheel(config_settings: Settings = None) -> list[str]:
-    return [*build.get_requires_for_build_wheel(config_settings), *_cuda_requirements()]
+    return [*build.get_requires_for_build_wheel(config_settings), *_requirements()]
 
 
 def get_requires_for_build_editable(config_settings: Settings = None) -> list[str]:
-    return [*build.get_requires_for_build_editable(config_settings), *_cuda_requirements()]
+    return [*build.get_requires_for_build_editable(config_settings), *_requirements()]
 
 
 def build_wheel(
@@ -43,11 +43,12 @@ def build_editable(
     return _build(build.build_editable, wheel_directory, config_settings, metadata_directory)
 
 
-def _cuda_requirements() -> list[str]:
-    if not gpu_families():
-        return []
+def _requirements() -> list[str]:
+    """torch is not in `requires`: pip would find its cuda-toolkit there, and skip our extras."""
     groups = tomllib.loads(Path("pyproject.toml").read_text("utf-8"))["dependency-groups"]
-    return groups["cutlass"] + ([] if _system_nvcc() else groups["nvcc"])
+    if not gpu_families():
+        return groups["torch"]
+    return groups["torch"] + groups["cutlass"] + ([] if _system_nvcc() else groups["nvcc"])
 
 
 def _system_nvcc() -> str | None:

@@ -75,6 +75,7 @@ def test_cutlass_and_nvcc_are_asked_for_only_when_needed(program, card, nvcc, pa
     if nvcc:
         program("nvcc", f"Cuda compilation tools, release {nvcc}, V{nvcc}.88")
     asked = " ".join(blockfp8_build.get_requires_for_build_wheel())
+    assert "torch==" in asked
     assert [name for name in ("nvidia-cutlass", "cuda-toolkit") if name in asked] == packages
 
 

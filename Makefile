@@ -4,8 +4,8 @@ ARGS ?=
 # For gsm8k: how many questions, and a folder to take them from. By default, all of the Hub's.
 LIMIT ?=
 DATA ?=
-# For test: each takes up to 5 GB. On a GPU, which two servers cannot share, use 1.
-WORKERS ?= 2
+# For test: how many pytest workers run beside each other. Each takes up to 5 GB.
+WORKERS ?= 0
 
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 UV := $(or $(shell command -v uv),build/uv/bin/uv)

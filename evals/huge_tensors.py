@@ -63,7 +63,8 @@ def huge_experts() -> Iterator[tuple[str, float]]:
         ids = torch.arange(layer.num_experts, device=x.device)[:, None]
         return layer(x.expand(len(ids), -1), ids, torch.ones_like(ids, dtype=torch.float32))
 
-    got = each_expert(Experts(*[repeated(gate)] * 2, repeated(down)))
+    gates = repeated(gate)
+    got = each_expert(Experts(gates, gates, repeated(down)))
     yield "experts", worst_error(got, each_expert(Experts(gate, gate, down)), 0)
 
 

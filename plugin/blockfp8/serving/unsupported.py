@@ -16,7 +16,7 @@ def _refuse(*_: object, **__: object) -> NoReturn:
 
 
 class UnsupportedConfig(QuantizationConfig):
-    __new__ = from_config = get_config_filenames = staticmethod(_refuse)  # type: ignore[assignment]
+    __new__ = from_config = get_config_filenames = staticmethod(_refuse)
 
     @classmethod
     def override_quantization_method(

@@ -9,6 +9,7 @@ import pytest
 import torch
 from hypothesis import settings
 
+from evals.clients import CONTEXT
 from evals.server import serve
 from tests.paths import MODEL
 
@@ -23,7 +24,8 @@ def seeded():
 
 @pytest.fixture(scope="session")
 def server():
-    with serve(MODEL, "--quantization", "blockfp8", "--kv-cache-memory-bytes", "512M") as running:
+    sizes = "--max-model-len", CONTEXT, "--kv-cache-memory-bytes", "512M"
+    with serve(MODEL, "--quantization", "blockfp8", *sizes) as running:
         yield running
 
 

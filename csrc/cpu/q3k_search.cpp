@@ -1,4 +1,4 @@
-// Looks for the scales with the least squared error, in three steps:
+// Looks for the scales with the least squared error, weighted by importance, in three steps:
 //   1. each run's ideal scale: many candidates of both signs, each refitted by least squares;
 //   2. the block's scale, among candidates, with the best neighbour of each run's 6-bit scale;
 //   3. a least-squares refit of the block's scale.
@@ -20,7 +20,6 @@ constexpr int kLanes = 4;
 #endif
 constexpr int kVectors = kRuns / kLanes;
 using Floats = float __attribute__((vector_size(4 * kLanes)));  // a lane for each of some runs
-using Runs = Floats[kRun];
 
 constexpr float kLargestHalf = 65504, kSmallestHalf = 0x1p-24f;
 constexpr float kLargest = kLargestHalf * kScaleBias * kQuantBias;
@@ -32,6 +31,15 @@ constexpr struct {
 } kPeakQuants[] = {{-2.9f, -0.11f, 19}, {2.4f, 0.11f, 13}};
 // What the largest ideal scale is tried as.
 constexpr float kPeakScales[] = {-32, -31, -30, -29, -28, -27, -33, 31};
+
+// A value's error counts 1 + this * x * x / (the block's mean of x * x) times. Large weights matter
+// most to a model: zero gives 1.5% less plain error, but SmolLM2-1.7B's predictions diverge 40%
+// more.
+constexpr float kEmphasis = 0.3f;
+
+struct Runs {
+  Floats values[kRun], importance[kRun], products[kRun];
+};
 
 // The nearest integer from -bias to bias - 1.
 Floats nearest(Floats x, float bias) {
@@ -58,26 +66,42 @@ float nearest_half(float scale) {
   return scale == 0 ? 0 : std::copysign(float(Half(size)), scale);
 }
 
-// The sums of x * q and of q * q, for the quants q nearest to x * factor.
+void arrange(const float (&values)[kBlock], Runs (&block)[kVectors]) {
+  for (int i = 0; i < kBlock; ++i)
+    block[i / kRun / kLanes].values[i % kRun][i / kRun % kLanes] = values[i];
+  Floats squares[kVectors] = {};
+  for (int v = 0; v < kVectors; ++v)
+    for (const Floats x : block[v].values) squares[v] += x * x;
+  const Floats per_rms = inverse(std::sqrt(sum(squares) / kBlock) - Floats{});
+  for (Runs& runs : block) {
+    for (int i = 0; i < kRun; ++i) {
+      const Floats relative = runs.values[i] * per_rms;
+      runs.importance[i] = 1 + kEmphasis * relative * relative;
+      runs.products[i] = runs.importance[i] * runs.values[i];
+    }
+  }
+}
+
+// The weighted sums of x * q and of q * q, for the quants q nearest to x * factor.
 struct Moments {
   Floats cross = {}, square = {};
 
   Moments() = default;
   Moments(const Runs& runs, Floats factor) {
-    BLOCKFP8_UNROLL for (const Floats x : runs) {
-      const Floats q = nearest(x * factor, kQuantBias);
-      cross += x * q;
-      square += q * q;
+    BLOCKFP8_UNROLL for (int i = 0; i < kRun; ++i) {
+      const Floats q = nearest(runs.values[i] * factor, kQuantBias);
+      cross += runs.products[i] * q;
+      square += runs.importance[i] * q * q;
     }
   }
 
-  // By how much less than the sum of x * x the squared error is, with these quants at `scale`.
+  // By how much less the weighted error is with these quants at `scale` than with zeros.
   Floats gain(Floats scale) const { return scale * (2 * cross - scale * square); }
 };
 
 Floats ideal_scales(const Runs& runs) {
   Floats peak = {}, best = {}, best_gain = {};
-  for (const Floats x : runs) peak = magnitude(x) > magnitude(peak) ? x : peak;
+  for (const Floats x : runs.values) peak = magnitude(x) > magnitude(peak) ? x : peak;
   const Floats per_peak = inverse(peak);
   for (const auto [first, step, count] : kPeakQuants) {
     for (int i = 0; i < count; ++i) {
@@ -147,8 +171,7 @@ __attribute__((flatten)) Squares BLOCKFP8_ENCODE_Q3K_BLOCK(const float (&values)
   memset(bytes, 0, kBlockBytes);
   if (amax_bits(values) > magnitude_bits(kLargest)) return {NAN, NAN};
   Runs block[kVectors];
-  for (int i = 0; i < kBlock; ++i)
-    block[i / kRun / kLanes][i % kRun][i / kRun % kLanes] = values[i];
+  arrange(values, block);
   const Fit fit = best_fit(block);
 
   Squares squares{};
@@ -156,7 +179,7 @@ __attribute__((flatten)) Squares BLOCKFP8_ENCODE_Q3K_BLOCK(const float (&values)
     const Floats scale = fit.block_scale * fit.run_scales[v], factor = inverse(scale);
     Floats errors = {}, norms = {};
     for (int i = 0; i < kRun; ++i) {
-      const Floats x = block[v][i], q = nearest(x * factor, kQuantBias);
+      const Floats x = block[v].values[i], q = nearest(x * factor, kQuantBias);
       errors += (x - scale * q) * (x - scale * q);
       norms += x * x;
       for (int lane = 0; lane < kLanes; ++lane) {

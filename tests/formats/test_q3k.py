@@ -46,11 +46,30 @@ def test_the_bytes_do_not_depend_on_the_thread_count():
         torch.set_num_threads(threads)
 
 
-@pytest.mark.slow
-def test_real_weights_lose_3_percent_less_than_llama_cpps_least():
+@pytest.fixture(scope="module")
+def real_weights():
+    """Every down_proj, as it is and after quantizing."""
     weights = load_file(hf_hub_download(MODEL, "model.safetensors"))
-    x = torch.cat([weight for name, weight in weights.items() if "down_proj" in name])
-    assert oracle.error(oracle.dequantize_q3k(quantize_q3k(x).blocks), x.double()) < 0.97 * 0.152
+    x = torch.stack([weight for name, weight in weights.items() if "down_proj" in name])
+    return x.double(), oracle.dequantize_q3k(quantize_q3k(x).blocks)
+
+
+@pytest.mark.slow
+def test_real_weights_lose_3_percent_less_than_in_llama_cpp(real_weights):
+    x, quantized = real_weights
+    errors = list(map(oracle.error, quantized, x))
+    # What ggml's quantize_row_q3_K_ref loses of the same tensors.
+    assert min(errors) < 0.97 * 0.1521
+    assert max(errors) < 0.97 * 0.1585
+    assert oracle.error(quantized, x) < 0.97 * 0.1549
+
+
+@pytest.mark.slow
+def test_the_largest_real_weights_are_kept_closely(real_weights):
+    x, quantized = real_weights
+    largest = x.abs() > 3 * x.std()
+    # ggml loses 0.044 of them, and the least plain squared error 0.087.
+    assert oracle.error(quantized[largest], x[largest]) < 0.05
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import random
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -15,10 +16,18 @@ import psutil
 from evals.random_gguf import write_gguf
 from evals.speed import SINGLE_REQUESTS, Rates, Speed, Workload
 
+GGML_LOG_LEVEL_ERROR = 4
+
+
+@llama_cpp.llama_log_callback
+def _log_errors(level: int, text: bytes, _: object) -> None:
+    if level == GGML_LOG_LEVEL_ERROR:
+        sys.stderr.buffer.write(text)
+
 
 def time_llama_cpp(config: Any, recipe: str, workload: Workload) -> Speed:
     """`config` is transformers', and `recipe` one of random_gguf.RECIPES."""
-    llama_cpp._logger.set_verbose(False)
+    llama_cpp.llama_log_set(_log_errors, None)
     with tempfile.TemporaryDirectory() as folder:
         write_gguf(config, recipe, path := Path(folder, "random.gguf"))
         start, memory_before = time.monotonic(), psutil.Process().memory_full_info().pss

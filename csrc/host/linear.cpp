@@ -12,7 +12,7 @@ namespace {
 
 void multiply(const LinearBlock& block) {
 #ifdef __x86_64__
-  if (uses_avx2() && __builtin_cpu_supports("avx512bw")) return multiply_avx512(block);
+  if (uses_avx512()) return multiply_avx512(block);
   if (uses_avx2()) return multiply_avx2(block);
 #endif
   multiply_portable(block);

@@ -27,13 +27,20 @@ constexpr Element kElement = std::is_same_v<T, c10::BFloat16> ? Element::kBFloat
                                                               : Element::kFloat32;
 
 #ifdef __x86_64__
-// Like torch's own kernels, ours obey ATEN_CPU_CAPABILITY=default.
+// Like torch's own kernels, ours obey ATEN_CPU_CAPABILITY.
+inline bool is_held_to(std::string_view capability) {
+  const char* named = std::getenv("ATEN_CPU_CAPABILITY");
+  return named != nullptr && named == capability;
+}
+
 inline bool uses_avx2() {
-  static const bool uses = [] {
-    const char* capability = std::getenv("ATEN_CPU_CAPABILITY");
-    const bool allowed = capability == nullptr || std::string_view(capability) != "default";
-    return allowed && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  }();
+  static const bool uses =
+      !is_held_to("default") && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  return uses;
+}
+
+inline bool uses_avx512() {
+  static const bool uses = uses_avx2() && !is_held_to("avx2") && __builtin_cpu_supports("avx512bw");
   return uses;
 }
 #endif

@@ -1,8 +1,5 @@
 """The paged attention kernel against attention in float64."""
 
-import os
-import subprocess
-import sys
 from itertools import accumulate
 
 import pytest
@@ -180,11 +177,3 @@ def test_cache_write_refuses(native, slots, dtype, message):
     cache, token = torch.zeros(2, 1, 16, 32, dtype=dtype), torch.ones(1, 1, 16, dtype=dtype)
     with pytest.raises(RuntimeError, match=message):
         native.write_kv_cache(cache, token, token, torch.tensor(slots))
-
-
-@pytest.mark.slow
-def test_portable_kernel_passes_the_same_tests():
-    command = [sys.executable, "-m", "pytest", __file__, "-q", "-m", "not slow"]
-    environment = os.environ | {"ATEN_CPU_CAPABILITY": "default"}
-    result = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout

@@ -3,22 +3,19 @@
 import pytest
 import torch
 
+from tests import oracle
+
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.skipif(torch.cuda.is_available(), reason="vLLM runs on the GPU"),
 ]
 
-GATES = {
-    "silu": lambda x: x / (1 + (-x).exp()),
-    "gelu": lambda x: x / 2 * (1 + (x / 2**0.5).erf()),
-    "gelu_tanh": lambda x: x / 2 * (1 + ((2 / torch.pi) ** 0.5 * (x + 0.044715 * x**3)).tanh()),
-}
 TOLERANCES = {torch.bfloat16: 1e-2, torch.float16: 2e-3, torch.float32: 1e-6}
 
 
 @pytest.mark.parametrize("dtype", TOLERANCES)
 @pytest.mark.parametrize("weights_on_input", [False, True])
-@pytest.mark.parametrize("activation", GATES)
+@pytest.mark.parametrize("activation", oracle.ACTIVATIONS)
 def test_experts(activation, weights_on_input, dtype):
     from blockfp8.host.experts import experts
 
@@ -30,7 +27,7 @@ def test_experts(activation, weights_on_input, dtype):
         expert, weight = ids[token, choice], weights[token, choice]
         before, after = (weight, 1) if weights_on_input else (1, weight)
         gate, up = (gate_up[expert].double() @ x[token].double() * before).chunk(2)
-        want[token] += down[expert].double() @ (GATES[activation](gate) * up) * after
+        want[token] += down[expert].double() @ (oracle.ACTIVATIONS[activation](gate) * up) * after
 
     got = experts(x, ids, weights, gate_up, down, activation, weights_on_input)
 

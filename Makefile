@@ -5,7 +5,7 @@ ARGS ?=
 LIMIT ?=
 DATA ?=
 # For test: how many pytest workers run beside each other. Each takes up to 5 GB.
-WORKERS ?= 0
+WORKERS ?= 2
 
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 UV := $(or $(shell command -v uv),build/uv/bin/uv)

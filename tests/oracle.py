@@ -12,6 +12,7 @@ MAGNITUDES = np.array(
     ]
 )
 TOLERANCE = {torch.bfloat16: 6e-3, torch.float16: 1e-3, torch.float32: 1e-5}
+FP8_TENSOR_CORE_TOLERANCE = 1e-2
 
 
 def encode(values):

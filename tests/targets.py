@@ -35,6 +35,12 @@ def dtypes_of(backend):
     return [dtype for dtype in oracle.TOLERANCE if not backend.declines((128, 128), dtype)]
 
 
+def tolerance(dtype, device):
+    """On a GPU, 16-bit products may run on FP8 tensor cores, which sum more coarsely."""
+    is_coarse = torch.device(device).type == "cuda" and dtype != torch.float32
+    return oracle.FP8_TENSOR_CORE_TOLERANCE if is_coarse else oracle.TOLERANCE[dtype]
+
+
 def same_bits(got, want):
     integers = {1: torch.uint8, 2: torch.int16, 4: torch.int32}[want.element_size()]
     return torch.equal(got.cpu().view(integers), want.cpu().view(integers))

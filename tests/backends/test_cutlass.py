@@ -18,7 +18,7 @@ from tests.experts import batch, stacks, want
 from tests.paths import NATIVE_TEST_BUILD
 from tests.targets import same_bits
 
-pytestmark = pytest.mark.slow  # they need `make cuda`
+pytestmark = pytest.mark.slow  # they need the libraries that `make test` builds
 
 GPU = torch.device("cuda")
 

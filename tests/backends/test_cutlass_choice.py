@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from tests.paths import NATIVE_TEST_BUILD
 
-pytestmark = pytest.mark.slow  # they need `make cuda`
+pytestmark = pytest.mark.slow  # they need the libraries that `make test` builds
 
 H100, B200, RTX_5090 = (9, 132), (10, 148), (12, 170)
 gpus = st.tuples(st.sampled_from([9, 10, 12]), st.integers(1, 256))

@@ -60,9 +60,8 @@ def test_products(backend, device, variant, tokens, features, depth, lead, block
     x = oracle.uneven(tokens, depth, dtype)
     weight = quantize(oracle.uneven(features, lead + depth), block, False)
     got = run(backend, device, variant, x, weight, lead)
-    limit = oracle.TOLERANCE[dtype]
-    if device.type == "cuda" and backend.uses_fp8_tensor_cores(variant):
-        limit = oracle.TOLERANCE[torch.bfloat16]
+    is_coarse = device.type == "cuda" and backend.uses_fp8_tensor_cores(variant)
+    limit = oracle.FP8_TENSOR_CORE_TOLERANCE if is_coarse else oracle.TOLERANCE[dtype]
     assert got.dtype == dtype
     assert oracle.error(got, oracle.linear(x, weight, lead=lead)) <= limit
 
@@ -103,23 +102,26 @@ def test_opcheck(backend, device, tokens):
 
 @each_native_backend
 @pytest.mark.parametrize(
-    "spoil",
+    ("spoil", "message"),
     [
-        lambda x, codes, scales: (x[0], codes, scales),
-        lambda x, codes, scales: (x.long(), codes, scales),
-        lambda x, codes, scales: (x[:, :128], codes, scales),
-        lambda x, codes, scales: (x, codes[:, :200], scales),
-        lambda x, codes, scales: (x, codes[:251], scales),
-        lambda x, codes, scales: (x, codes.view(torch.int8), scales),
-        lambda x, codes, scales: (x, codes, scales[:1]),
-        lambda x, codes, scales: (x, codes, scales.half()),
-        lambda x, codes, scales: (x, codes, scales.T),
+        (lambda x, codes, scales: (x[0], codes, scales), "x must be a matrix"),
+        (lambda x, codes, scales: (x.long(), codes, scales), "not Long"),
+        (lambda x, codes, scales: (x[:, :128], codes, scales), "padded to 128 columns"),
+        (lambda x, codes, scales: (x, codes[:, :200], scales), "weight must be contiguous"),
+        (lambda x, codes, scales: (x, codes[:251], scales), "251 x 256 is not packed"),
+        (lambda x, codes, scales: (x, codes.view(torch.int8), scales), "must be Byte"),
+        (lambda x, codes, scales: (x, codes, scales[:1]), "scales (of 1 x 2|must be 2 x 2)"),
+        (
+            lambda x, codes, scales: (x, codes, scales.half()),
+            "Q3_K weight|must be Float",
+        ),
+        (lambda x, codes, scales: (x, codes, scales.T), "weight_scales must be contiguous"),
     ],
 )
-def test_native_ops_refuse_bad_arguments(backend, device, spoil):
+def test_native_ops_refuse_bad_arguments(backend, device, spoil, message):
     x = torch.ones(2, 256, dtype=torch.bfloat16, device=device)
     packed = backend.pack(quantize(torch.ones(256, 256, device=device), (128, 128), False))
-    with pytest.raises(RuntimeError, match=r"must|not|padded"):
+    with pytest.raises(RuntimeError, match=message):
         backend.ops.linear(*spoil(x, *packed), 0, False)
 
 

@@ -64,5 +64,5 @@ def test_the_time_limit_is_for_all_matches_together(monkeypatch):
     monkeypatch.setattr(names, "QUICK_SECONDS", 0)
     cheap = NameList(["re:.*x"])
     with pytest.raises(CheckpointError, match="takes too long"):
-        while "model" not in cheap:
-            pass
+        for _ in range(10**6):
+            assert "model" not in cheap

@@ -101,6 +101,6 @@ def test_lm_evals_own_vllm_model(data):
     command += ["--tasks", data / "task.yaml", "--output_path", data / "out"]
     run = subprocess.run(command, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
-    assert "120 linear layers on cpu" in run.stdout + run.stderr
+    assert "blockfp8: 120 linear layers on " in run.stdout + run.stderr
     [file] = (data / "out").rglob("results*.json")
     assert json.loads(file.read_text())["results"]["gsm8k"]["exact_match,strict-match"] == 1

@@ -112,10 +112,17 @@ def test_the_native_op_refuses_bad_arguments(backend, device):
     layer = blockfp8.Experts(*stacks(3, 256, 256, device), backend.name)
     x, ids, weights = batch(4, 256, 2, 3, torch.bfloat16, device)
     good = [x, ids.int(), weights, *layer.gate_up, *layer.down, "silu", False, 4]
-    bad = [(7, "relu"), (9, 0), (0, x[:, :128]), (1, ids), (6, good[6][:, :1].contiguous())]
-    bad += [(index, good[index][:2]) for index in range(7)]
-    for index, value in bad:
-        with pytest.raises(RuntimeError, match=r"must|not|no "):
+    bad = [
+        (7, "relu", "no activation named relu"),
+        (9, 0, "at least one route"),
+        (0, x[:, :128], "do not fit each other"),
+        (1, ids, "ids must be Int"),
+        (6, good[6][:, :1].contiguous(), "scales (of 1 x 2|must be 2 x 2)"),
+        *((index, good[index][:2], "a row for each token") for index in range(3)),
+        *((index, good[index][:2], "is not packed") for index in range(3, 7)),
+    ]
+    for index, value, message in bad:
+        with pytest.raises(RuntimeError, match=message):
             backend.ops.experts(*good[:index], value, *good[index + 1 :])
 
 

@@ -6,7 +6,7 @@ import torch
 import blockfp8
 from blockfp8.formats.fp8 import FP8
 from tests import oracle
-from tests.targets import dtypes_of, each_backend
+from tests.targets import dtypes_of, each_backend, tolerance
 
 
 def weight_of(features, depth, device="cpu", block=(128, 128)):
@@ -23,7 +23,7 @@ def test_any_batch_shape_with_a_bias(backend, device, batch):
         y = layer(x.to(device))
         want = oracle.linear(x.reshape(-1, 200), weight) + bias
         assert (y.shape, y.dtype, y.is_contiguous()) == ((*batch, 131), dtype, True)
-        assert oracle.error(y.reshape(-1, 131), want) <= oracle.TOLERANCE[dtype]
+        assert oracle.error(y.reshape(-1, 131), want) <= tolerance(dtype, device)
 
 
 @each_backend
@@ -35,7 +35,7 @@ def test_other_weight_scales_are_served_exactly_or_declined(backend, device, blo
             blockfp8.Linear(weight, backend=backend.name)
         return
     y = blockfp8.Linear(weight, backend=backend.name)(x.to(device))
-    assert oracle.error(y, oracle.linear(x, weight)) <= oracle.TOLERANCE[x.dtype]
+    assert oracle.error(y, oracle.linear(x, weight)) <= tolerance(x.dtype, device)
 
 
 @each_backend
@@ -89,9 +89,11 @@ def test_by_default_the_best_backend_serves_and_every_dtype_works(device):
     weight = weight_of(64, 128, device)
     layer = blockfp8.Linear(weight)
     assert layer.backend == ("cpu" if device == "cpu" else blockfp8.available_backends()[0])
-    for dtype, limit in oracle.TOLERANCE.items():
+    for dtype in oracle.TOLERANCE:
         x = oracle.uneven(3, 128, dtype)
-        assert oracle.error(layer(x.to(device)), oracle.linear(x, weight)) <= limit
+        assert oracle.error(layer(x.to(device)), oracle.linear(x, weight)) <= tolerance(
+            dtype, device
+        )
 
 
 def test_casting_or_copying_the_module_leaves_the_weight_alone():

@@ -5,7 +5,7 @@ import pytest
 
 @pytest.fixture(scope="module")
 def vllm_config(tmp_path_factory):
-    """Lets vLLM's layer classes be built outside an engine."""
+    """Lets vLLM's layer classes be built outside an engine. Its module must start none."""
     from vllm import distributed
     from vllm.config import VllmConfig, set_current_vllm_config
 

@@ -35,6 +35,17 @@ def _combine(codes, scales):
     return (scales.view(torch.int32).long() << 8)[..., rows, :][..., columns] | codes
 
 
+def served_weight(layer):
+    """Read out through the kernels: 448 quantizes to itself, with a scale of one."""
+    layer.quant_method.process_weights_after_loading(layer)
+    x = 448 * torch.eye(getattr(layer, "input_size_per_partition", layer.input_size))
+    return layer.quant_method.apply(layer, x).T / 448
+
+
+def assert_serves(layer, *parts):
+    torch.testing.assert_close(served_weight(layer), torch.cat(parts), rtol=3e-7, atol=0)
+
+
 def build_experts(config, experts, hidden, width, layer_number=0, top_k=2, **options):
     from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
 

@@ -17,6 +17,14 @@ def assert_same_model(llm, model):
     assert distance(llm, model) < 1e-4
 
 
+def assert_dummy_weights_give_way_to(model, folder):
+    with ours(folder, load_format="dummy") as llm:
+        assert logprob_errors(llm, model).isfinite().all()
+        llm.collective_rpc("update_config", args=({"load_config": {"load_format": "auto"}},))
+        llm.collective_rpc("reload_weights")
+        assert_same_model(llm, model)
+
+
 def weight_bytes(model):
     return sum(
         parameter.nbytes if "_scale" in name or parameter.itemsize == 1 else 2 * parameter.numel()

@@ -64,7 +64,7 @@ def test_quantizing_at_load(tmp_path, dtype, log):
     with ours(tmp_path) as llm:
         assert_same_model(llm, simulate(model))
     [line] = (r.getMessage() for r in set(log.records) if r.name.startswith("blockfp8"))
-    assert re.match(r"blockfp8: 8 linear layers on cpu\. They take .* and save", line)
+    assert re.match(r"blockfp8: 8 linear layers on \w+\. They take .* and save", line)
 
 
 def test_the_user_names_a_backend(tmp_path, log):

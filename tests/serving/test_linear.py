@@ -1,9 +1,12 @@
 """vLLM's real layer classes, rank by rank in one process."""
 
+from functools import partial
+
 import pytest
 import torch
 
 from tests import oracle
+from tests.serving.ranks import assert_serves, served_weight
 
 pytestmark = pytest.mark.slow
 
@@ -33,17 +36,6 @@ def load(layer, weight, *shard_id):
         weight = codes.view(FP8)
     layer.weight.weight_loader(layer.weight, weight, *shard_id)
     return oracle.dequantize(codes, scales, (128, 128)).float()
-
-
-def served_weight(layer):
-    """Read out through the kernels: 448 quantizes to itself, with a scale of one."""
-    layer.quant_method.process_weights_after_loading(layer)
-    x = 448 * torch.eye(getattr(layer, "input_size_per_partition", layer.input_size))
-    return layer.quant_method.apply(layer, x).T / 448
-
-
-def assert_serves(layer, *parts):
-    torch.testing.assert_close(served_weight(layer), torch.cat(parts), rtol=3e-7, atol=0)
 
 
 def weights(*shapes):
@@ -147,3 +139,14 @@ def test_a_packed_layer_holds_two_plain_parameters_and_takes_no_more_weights(bui
     assert sizes == {"weight": 384 * 256, "weight_scale_inv": 3 * 2 * 4}
     with pytest.raises(RuntimeError, match="reload_weights"):
         load(layer, *weights((384, 256)))
+
+
+def test_a_trainer_may_send_the_indexers_keys_unquantized(as_rank):
+    from vllm.model_executor.layers.linear import ReplicatedLinear
+    from vllm.model_executor.layers.quantization.dequant_linear import bf16_linear
+
+    layer = bf16_linear(partial(ReplicatedLinear, 192, 128, bias=False), as_rank(0, 1))
+    weight = oracle.uneven(128, 192, torch.bfloat16)
+    layer.weight.weight_loader(layer.weight, weight)
+    layer.quant_method.process_weights_after_loading(layer)
+    assert torch.equal(layer.weight, weight.float())

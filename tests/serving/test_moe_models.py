@@ -2,14 +2,13 @@
 
 import pytest
 
-from tests.engine import logprob_errors
 from tests.serving.models import (
     MOE_MODELS,
     moe_model,
     save_fp8,
     simulate,
 )
-from tests.serving.served import assert_same_model, ours
+from tests.serving.served import assert_dummy_weights_give_way_to, assert_same_model, ours
 
 pytestmark = pytest.mark.slow
 
@@ -48,11 +47,7 @@ def test_quantizing_at_load_and_at_a_reload(tmp_path, kind):
 def test_dummy_weights_and_then_a_reload(tmp_path):
     model = moe_model("qwen3_moe")
     save_fp8(model, tmp_path)
-    with ours(tmp_path, load_format="dummy") as llm:
-        assert logprob_errors(llm, model).isfinite().all()
-        llm.collective_rpc("update_config", args=({"load_config": {"load_format": "auto"}},))
-        llm.collective_rpc("reload_weights")
-        assert_same_model(llm, simulate(model))
+    assert_dummy_weights_give_way_to(simulate(model), tmp_path)
 
 
 def test_a_scale_that_never_arrives_is_named(tmp_path):

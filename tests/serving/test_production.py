@@ -3,7 +3,6 @@
 import json
 import logging
 from contextlib import ExitStack
-from functools import partial
 
 import pytest
 import torch
@@ -12,14 +11,14 @@ from safetensors.torch import load_file, save_file
 from tests import oracle
 from tests.engine import VOCABULARY
 from tests.serving.models import BLOCK, FP8_CONFIG, random_model
-from tests.serving.ranks import PROJECTIONS, run_experts
+from tests.serving.ranks import PROJECTIONS, assert_serves, run_experts
 
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.skipif(torch.cuda.is_available(), reason="they build models on the host platform"),
 ]
 
-DEEPSEEK = {
+DEEPSEEK_SIZES = {
     "head_dim": 16,
     "num_key_value_heads": 4,
     "q_lora_rank": 160,
@@ -119,12 +118,6 @@ def quantized_modules(model):
     ]
 
 
-def assert_serves(layer, *parts):
-    """Reads the weight out through the kernels: 448 quantizes to itself, with a scale of one."""
-    served = layer.quant_method.apply(layer, 448 * torch.eye(layer.input_size)).T / 448
-    torch.testing.assert_close(served, torch.cat(parts), rtol=3e-7, atol=0)
-
-
 def qwen3_vl():
     from transformers import AutoConfig, AutoModelForImageTextToText
 
@@ -151,7 +144,7 @@ def test_a_vision_tower_stays_unquantized(tmp_path, configure, source):
 
 
 def test_an_mtp_draft_gets_its_weights_exactly(tmp_path, configure, summaries):
-    checkpoint = Checkpoint(random_model("deepseek_v3", **DEEPSEEK), tmp_path)
+    checkpoint = Checkpoint(random_model("deepseek_v3", **DEEPSEEK_SIZES), tmp_path)
     checkpoint.quantize()
     # The second layer becomes the draft.
     checkpoint.config |= {"num_hidden_layers": 1, "num_nextn_predict_layers": 1}
@@ -205,7 +198,7 @@ def test_kv_cache_scales_reach_attention(tmp_path, configure, spelling):
 
 @pytest.mark.parametrize("source", ["fp8", "bf16", "fp8 but for wk"])
 def test_the_sparse_indexers_keys(tmp_path, configure, summaries, source):
-    checkpoint = Checkpoint(random_model("deepseek_v3", **DEEPSEEK), tmp_path)
+    checkpoint = Checkpoint(random_model("deepseek_v3", **DEEPSEEK_SIZES), tmp_path)
     checkpoint.config |= {"index_topk": 16, "index_n_heads": 2, "index_head_dim": 128}
     indexers = [f"model.layers.{layer}.self_attn.indexer" for layer in range(2)]
     shapes = {"wk": (128, 192), "wq_b": (256, 160), "weights_proj": (2, 192)}
@@ -224,14 +217,3 @@ def test_the_sparse_indexers_keys(tmp_path, configure, summaries, source):
         assert torch.equal(model.get_submodule(indexer).wk_weights_proj.weight, torch.cat(parts))
     [line] = summaries()
     assert "14 linear layers on cpu, 1 MoE layers on cpu." in line
-
-
-def test_a_trainer_may_send_the_indexers_keys_unquantized(as_rank):
-    from vllm.model_executor.layers.linear import ReplicatedLinear
-    from vllm.model_executor.layers.quantization.dequant_linear import bf16_linear
-
-    layer = bf16_linear(partial(ReplicatedLinear, 192, 128, bias=False), as_rank(0, 1))
-    weight = oracle.uneven(128, 192, torch.bfloat16)
-    layer.weight.weight_loader(layer.weight, weight)
-    layer.quant_method.process_weights_after_loading(layer)
-    assert torch.equal(layer.weight, weight.float())

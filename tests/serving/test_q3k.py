@@ -1,22 +1,23 @@
-"""Q3_K in vLLM's layers and in a real engine, against gguf's dequantizer in transformers."""
+"""Q3_K in a real engine, against gguf's dequantizer in transformers."""
 
 from functools import partial
 
 import pytest
-import torch
 from safetensors.torch import save_file
 
 from blockfp8 import quantize_q3k
 from blockfp8.checkpoint.convert import Conversion
 from blockfp8.checkpoint.convert.target import Request
 from blockfp8.checkpoint.inspection import inspect_model
-from blockfp8.formats import q3k
-from blockfp8.serving.source import Source
 from tests import oracle
 from tests.checkpoint.forms import Form, edit_config, is_projection, read_tensors
-from tests.engine import logprob_errors
 from tests.serving.models import block_linears, dequantized_model, moe_model, random_model
-from tests.serving.served import assert_same_model, ours, weight_bytes
+from tests.serving.served import (
+    assert_dummy_weights_give_way_to,
+    assert_same_model,
+    ours,
+    weight_bytes,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -43,7 +44,7 @@ def save_version_1(model, folder):
     edit_config(folder, quantization_config=VERSION_1)
 
 
-def simulated(folder):
+def reference_model(folder):
     """The model that a checkpoint stands for, where each layer that can be Q3_K is."""
     stored, reals = read_tensors(folder), {}
     for name, tensor in stored.items():
@@ -79,18 +80,14 @@ def test_deepseek_on_two_ranks_that_cut_its_blocks(tmp_path, monkeypatch):
     save_version_1(moe_model("deepseek_v3", **sizes, kv_lora_rank=256), tmp_path)
     foreseen = [rank.total for rank in inspect_model(str(tmp_path), 2).ranks]
     with ours(tmp_path, tensor_parallel_size=2) as llm:
-        assert_same_model(llm, simulated(tmp_path))
+        assert_same_model(llm, reference_model(tmp_path))
         assert llm.apply_model(weight_bytes) == pytest.approx(foreseen, rel=1e-3)
 
 
 def test_dummy_weights_and_a_reload_of_experts_in_both_formats(tmp_path):
     model = moe_model("qwen3_moe", hidden_size=256)
     save_version_1(model, tmp_path)
-    with ours(tmp_path, load_format="dummy") as llm:
-        assert logprob_errors(llm, model).isfinite().all()
-        llm.collective_rpc("update_config", args=({"load_config": {"load_format": "auto"}},))
-        llm.collective_rpc("reload_weights")
-        assert_same_model(llm, simulated(tmp_path))
+    assert_dummy_weights_give_way_to(reference_model(tmp_path), tmp_path)
 
 
 def test_granites_stacks_as_convert_writes_them(tmp_path):
@@ -100,45 +97,4 @@ def test_granites_stacks_as_convert_writes_them(tmp_path):
     model.save_pretrained(tmp_path)
     Conversion(str(tmp_path), tmp_path / "out", Request("q3k")).run(2, lambda size: None)
     with ours(tmp_path / "out") as llm:
-        assert_same_model(llm, simulated(tmp_path / "out"))
-
-
-@pytest.fixture
-def build(as_rank, monkeypatch):
-    from vllm.model_executor.layers import linear
-
-    def build(kind, *sizes, rank=0, ranks=1):
-        config = as_rank(rank, ranks)
-        monkeypatch.setattr(config, "_source", lambda *_: Source(config.scheme, q3k.BLOCK))
-        return getattr(linear, kind)(*sizes, bias=False, quant_config=config, prefix="m")
-
-    return build
-
-
-@pytest.mark.parametrize(("depth", "ranks"), [(512, 8), (768, 2), (1280, 4), (768, 3)])
-def test_row_parallel_shards_serve_the_checkpoints_own_weights(build, depth, ranks):
-    blocks = quantize_q3k(torch.randn(70, depth)).blocks
-    for rank, want in enumerate(oracle.dequantize_q3k(blocks).chunk(ranks, dim=1)):
-        layer = build("RowParallelLinear", depth, 70, rank=rank, ranks=ranks)
-        layer.weight.weight_loader(layer.weight, blocks)
-        for _ in range(2):  # the second time finds it packed
-            layer.quant_method.process_weights_after_loading(layer)
-        got = layer.quant_method.apply(layer, 127 * torch.eye(depth // ranks)).T / 127
-        torch.testing.assert_close(got, want, rtol=3e-7, atol=0)
-
-
-@pytest.mark.parametrize(
-    ("blocks", "message"),
-    [
-        (None, "m.weight is missing"),
-        (torch.zeros(64, 110, dtype=torch.uint8), r"m.weight has shape \[64, 110\]"),
-        (torch.full((64, 220), 0x7E, dtype=torch.uint8), "m.weight holds NaN"),
-        (torch.zeros(64, 512), "m.weight is torch.float32"),
-    ],
-)
-def test_a_bad_tensor_is_refused_by_name(build, blocks, message):
-    layer = build("ReplicatedLinear", 512, 64)
-    with pytest.raises(ValueError, match=message):
-        if blocks is not None:
-            layer.weight.weight_loader(layer.weight, blocks)
-        layer.quant_method.process_weights_after_loading(layer)
+        assert_same_model(llm, reference_model(tmp_path / "out"))

@@ -91,9 +91,8 @@ def test_by_default_the_best_backend_serves_and_every_dtype_works(device):
     assert layer.backend == ("cpu" if device == "cpu" else blockfp8.available_backends()[0])
     for dtype in oracle.TOLERANCE:
         x = oracle.uneven(3, 128, dtype)
-        assert oracle.error(layer(x.to(device)), oracle.linear(x, weight)) <= tolerance(
-            dtype, device
-        )
+        y = layer(x.to(device))
+        assert oracle.error(y, oracle.linear(x, weight)) <= tolerance(dtype, device)
 
 
 def test_casting_or_copying_the_module_leaves_the_weight_alone():

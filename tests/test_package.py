@@ -14,8 +14,13 @@ def python(code):
     return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
 
 
-def test_importing_the_package_or_its_command_loads_no_torch():
-    assert python("import sys, blockfp8.cli; print('torch' in sys.modules)").stdout == "False\n"
+def test_help_is_whole_and_loads_nothing_heavy():
+    printed = python(
+        "import sys, blockfp8.cli; blockfp8.cli.app(['--help'], standalone_mode=False)\n"
+        "print({'torch', 'rich'} & sys.modules.keys())"
+    ).stdout
+    assert printed.endswith("set()\n")
+    assert "convert" in printed and "...\n" not in printed.partition("Commands:")[2]
 
 
 def test_backends_are_listed_best_first():

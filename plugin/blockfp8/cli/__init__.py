@@ -5,7 +5,12 @@ from typing import Annotated, Literal
 
 import typer
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # importing rich would double the time that --help takes
+)
 
 
 def _in_a_folder(file: Path | None) -> Path | None:
@@ -47,7 +52,7 @@ def main(
 
 @app.command()
 def verify(json_file: JsonFile = None) -> None:
-    """Check every kernel that this machine can run against the reference."""
+    """Check this machine's kernels against the reference."""
     from blockfp8.cli.verify_command import run
 
     raise typer.Exit(run(json_file))
@@ -70,7 +75,7 @@ def inspect(
     tp: Annotated[int, typer.Option(min=1, max=1024, help="The tensor-parallel size.")] = 1,
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
 ) -> None:
-    """Check a checkpoint and show how it would be served, without loading its weights."""
+    """Show how a checkpoint would be served, without loading it."""
     from blockfp8.cli.inspect_command import run
 
     run(model, tp, as_json)
@@ -90,12 +95,17 @@ def convert(
     ] = False,
     ignore: Annotated[
         list[str] | None,
-        typer.Option(help="Leave a module unquantized: a name, a glob or re:PATTERN. Repeatable."),
+        typer.Option(
+            metavar="MODULE",
+            help="Leave a module unquantized: a name, a glob or re:PATTERN. Repeatable.",
+        ),
     ] = None,
     keep_fp8: Annotated[
         list[str] | None,
         typer.Option(
-            "--keep-fp8", help="With --format q3k, a module that is FP8 instead. Repeatable."
+            "--keep-fp8",
+            metavar="MODULE",
+            help="With --format q3k, a module that is FP8 instead. Repeatable.",
         ),
     ] = None,
 ) -> None:

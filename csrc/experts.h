@@ -4,7 +4,7 @@
 
 #include <cmath>
 
-#include "format.h"
+#include "projection.h"
 
 namespace blockfp8 {
 
@@ -20,21 +20,6 @@ BLOCKFP8_HOST_DEVICE float activate(Activation activation, float x) {
       return 0.5f * x * (1.0f + tanhf(0.79788456f * (x + 0.044715f * x * x * x)));
   }
 }
-
-// One packed weight for each expert.
-struct Projection {
-  const uint8_t* weight;  // [experts, features, groups * kGroup]
-  const float* scales;    // [experts, scale_rows, scale_columns]
-  int64_t features, groups, scale_rows, scale_columns;
-
-  BLOCKFP8_HOST_DEVICE int64_t depth() const { return groups * kGroup; }
-  BLOCKFP8_HOST_DEVICE const uint8_t* weight_of(int64_t expert) const {
-    return weight + expert * features * depth();
-  }
-  BLOCKFP8_HOST_DEVICE const float* scales_of(int64_t expert) const {
-    return scales + expert * scale_rows * scale_columns;
-  }
-};
 
 // A route is one of a token's choices of expert. Sorted by expert, each route has a slot.
 constexpr int32_t kSkipped = -1;  // as an id, and as the slot of a route with no expert

@@ -10,7 +10,7 @@
 #include <string>
 #include <tuple>
 
-#include "experts.h"
+#include "projection.h"
 
 namespace blockfp8 {
 

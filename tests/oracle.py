@@ -73,6 +73,10 @@ def rounded_int8(x):
     return torch.from_numpy(np.rint(groups / scales).astype(np.float64) * scales).view(x.shape)
 
 
+def rounded_input(x, is_q3k, pow2):
+    return rounded_int8(x) if is_q3k else rounded(x, (1, 128), pow2)
+
+
 def linear(x, weight, pow2=False, lead=0):
     """`x` starts `lead` columns into the FP8Tensor `weight`."""
     activations = rounded(torch.nn.functional.pad(x, (lead, 0)), (1, 128), pow2)
@@ -123,8 +127,7 @@ def experts(x, ids, weights, gates, ups, downs, activation="silu", pow2=False, q
     x, ids, weights = x.cpu(), ids.cpu(), weights.cpu()
 
     def product(row, matrix, is_q3k=q3k[0]):
-        inputs = rounded_int8(row) if is_q3k else rounded(row, (1, 128), pow2)
-        return (inputs @ matrix.cpu().double().T).to(x.dtype).double()
+        return (rounded_input(row, is_q3k, pow2) @ matrix.cpu().double().T).to(x.dtype).double()
 
     total = torch.zeros(x.shape, dtype=torch.float64)
     for token, choice in (ids >= 0).nonzero().tolist():

@@ -6,9 +6,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
 from tests import oracle
+from tests.checkpoint.forms import Form, edit_config, read_config, read_tensors
 from tests.engine import VOCABULARY
 
 BLOCK = (128, 128)
@@ -81,7 +82,7 @@ def dequantized_model(folder, reals):
     """The model of `folder`, with these unquantized tensors in the place of its own."""
     from transformers import AutoModelForCausalLM
 
-    config = json.loads((folder / "config.json").read_text())
+    config = read_config(folder)
     config.pop("quantization_config", None)
     with TemporaryDirectory() as plain:
         Path(plain, "config.json").write_text(json.dumps(config))
@@ -92,20 +93,16 @@ def dequantized_model(folder, reals):
 def save_fp8(model, folder, unquantized=(), edit=lambda tensors: None, **config_changes):
     """Writes the model in DeepSeek's format."""
     model.save_pretrained(folder)
-    tensors = load_file(folder / "model.safetensors")
+    tensors = read_tensors(folder)
     experts = {name.removesuffix(".weight") for name in tensors if ".experts." in name}
     for name in (block_linears(model).keys() | experts) - set(unquantized):
-        codes, scales = oracle.quantize(tensors[f"{name}.weight"], BLOCK)
-        tensors[f"{name}.weight"] = codes.view(torch.float8_e4m3fn)
-        tensors[f"{name}.weight_scale_inv"] = scales
+        tensors |= Form().quantize(f"{name}.weight", tensors[f"{name}.weight"])[0]
     edit(tensors)
     save_file(tensors, folder / "model.safetensors")
-    config = json.loads((folder / "config.json").read_text())
-    config["quantization_config"] = FP8_CONFIG | config_changes
-    (folder / "config.json").write_text(json.dumps(config))
+    edit_config(folder, quantization_config=FP8_CONFIG | config_changes)
 
 
-def simulate(model, unquantized=(), pow2=False, block=BLOCK):
+def simulate(model, unquantized=(), pow2=False, block=BLOCK, is_q3k=lambda depth: False):
     """Rounds each linear layer's weight, unless `block` is None, and from now on its inputs."""
 
     def round_weight(matrix):
@@ -113,10 +110,12 @@ def simulate(model, unquantized=(), pow2=False, block=BLOCK):
 
     def round_input(module, inputs):
         [x] = inputs
-        return oracle.rounded(x.flatten(0, -2), (1, 128), pow2).to(x.dtype).view_as(x)
+        rows = oracle.rounded_input(x.flatten(0, -2), is_q3k(x.shape[-1]), pow2)
+        return rows.to(x.dtype).view_as(x)
 
     def run_experts(stacks, x, ids, weights):
-        return oracle.experts(x, ids, weights, *stacks, pow2=pow2).to(x.dtype)
+        formats = [is_q3k(stack[0].shape[1]) for stack in stacks[1:]]
+        return oracle.experts(x, ids, weights, *stacks, pow2=pow2, q3k=formats).to(x.dtype)
 
     for name, module in block_linears(model).items():
         if name not in unquantized:

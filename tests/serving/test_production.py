@@ -6,9 +6,10 @@ from contextlib import ExitStack
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
 from tests import oracle
+from tests.checkpoint.forms import Form, read_config, read_tensors
 from tests.engine import VOCABULARY
 from tests.serving.models import BLOCK, FP8_CONFIG, random_model
 from tests.serving.ranks import PROJECTIONS, assert_serves, run_experts
@@ -42,14 +43,12 @@ class Checkpoint:
 
     def __init__(self, model, folder):
         model.bfloat16().save_pretrained(folder)
-        self.folder, self.tensors = folder, load_file(folder / "model.safetensors")
-        self.config = json.loads((folder / "config.json").read_text())
+        self.folder, self.tensors, self.config = folder, read_tensors(folder), read_config(folder)
 
     def quantize(self, chosen=lambda name: "_proj" in name):
         self.config["quantization_config"] = FP8_CONFIG
         for name in filter(chosen, list(self.tensors)):
-            codes, self.tensors[f"{name}_scale_inv"] = oracle.quantize(self.tensors[name], BLOCK)
-            self.tensors[name] = codes.view(torch.float8_e4m3fn)
+            self.tensors |= Form().quantize(name, self.tensors[name])[0]
 
     def weight(self, module):
         weight = self.tensors[f"{module}.weight"]

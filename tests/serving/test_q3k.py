@@ -1,7 +1,5 @@
 """Q3_K in a real engine, against gguf's dequantizer in transformers."""
 
-from functools import partial
-
 import pytest
 from safetensors.torch import save_file
 
@@ -11,7 +9,7 @@ from blockfp8.checkpoint.convert.target import Request
 from blockfp8.checkpoint.inspection import inspect_model
 from tests import oracle
 from tests.checkpoint.forms import Form, edit_config, is_projection, read_tensors
-from tests.serving.models import block_linears, dequantized_model, moe_model, random_model
+from tests.serving.models import dequantized_model, moe_model, random_model, simulate
 from tests.serving.served import (
     assert_dummy_weights_give_way_to,
     assert_same_model,
@@ -52,26 +50,8 @@ def reference_model(folder):
             reals[name] = oracle.dequantize(tensor, scales, (128, 128)).float()
         elif not name.endswith("_scale_inv"):
             reals[name] = oracle.dequantize_q3k(tensor) if tensor.itemsize == 1 else tensor
-
-    def round_input(module, inputs):
-        rows = inputs[0].flatten(0, -2)
-        is_fp8 = rows.shape[1] % 256
-        rounded = oracle.rounded(rows, (1, 128)) if is_fp8 else oracle.rounded_int8(rows)
-        return rounded.float().view_as(inputs[0])
-
-    def run_experts(module, x, ids, weights):
-        stacks = (*module.gate_up_proj.data.chunk(2, dim=1), module.down_proj.data)
-        formats = [stack.shape[2] % 256 == 0 for stack in stacks[1:]]
-        return oracle.experts(x, ids, weights, *stacks, q3k=formats).float()
-
     model = dequantized_model(folder, reals)
-    for name, module in block_linears(model).items():
-        if not name.endswith("kv_b_proj"):  # which MLA folds into the attention
-            module.register_forward_pre_hook(round_input)
-    for name, module in model.named_modules():
-        if name.endswith(".experts"):
-            module.forward = partial(run_experts, module)
-    return model
+    return simulate(model, block=None, is_q3k=lambda depth: depth % 256 == 0)
 
 
 def test_deepseek_on_two_ranks_that_cut_its_blocks(tmp_path, monkeypatch):

@@ -26,6 +26,7 @@ class Q3kGemm {
   static constexpr int kGroupColumns = q3k::kGroupRuns * q3k::kRun, kGroupWords = kGroupColumns / 4;
   // So many tokens' operands for one block stay in L1, beside their totals and the block itself.
   static constexpr int kL1Tokens = 33;
+  static constexpr int kBytesAhead = 2 * kPanelBlockBytes;
   using Totals = Sums[kPanelVectors];
 
   template <class Element>
@@ -86,17 +87,25 @@ class Q3kGemm {
     return (low & 0x0f0f0f0f) | (high & 0x30303030);
   }
 
+  // Memory is read twice as fast on a Zen 5 when lines are asked for steadily, in order, and only
+  // into L2.
+  static void fetch_share(const uint8_t* ahead, int group) {
+    constexpr int kLines = ceil_div(kPanelBlockBytes / kPanelVectors, kCacheLine);
+    const int first = group * kLines / q3k::kGroups, end = (group + 1) * kLines / q3k::kGroups;
+    BLOCKFP8_UNROLL for (int line = first; line < end; ++line) {
+      __builtin_prefetch(ahead + line * kCacheLine, /*rw=*/0, /*locality=*/2);
+    }
+    asm volatile("" ::: "memory");  // or the compiler gathers all groups' prefetches into a burst
+  }
+
   // Adds one block of one vector of features to the tokens' totals. `pitch` is between the groups
   // of `operands`. Meanwhile it fetches this vector's share of a later block, from `ahead`.
   __attribute__((always_inline)) static void multiply_block(const uint8_t* codes, Sums block_scales,
                                                             const q3k::Operand* operands,
                                                             int64_t pitch, int64_t tokens,
                                                             Sums* totals, const uint8_t* ahead) {
-    constexpr int kLines = ceil_div(kPanelBlockBytes / kPanelVectors, kCacheLine);
     BLOCKFP8_UNROLL for (int group = 0; group < q3k::kGroups; ++group) {
-      BLOCKFP8_UNROLL for (int line = group; line < kLines; line += q3k::kGroups) {
-        __builtin_prefetch(ahead + line * kCacheLine);
-      }
+      fetch_share(ahead, group);
       Words quants[kGroupWords], multipliers[q3k::kGroupRuns];
       BLOCKFP8_UNROLL for (int word = 0; word < kGroupWords; ++word) {
         quants[word] = unpack_quants(codes, group, word);
@@ -128,7 +137,7 @@ class Q3kGemm {
       const uint16_t* scales = p.weight.scales + (first_block + block) * kPanel;
       const q3k::Operand* operands = p.operands + block * q3k::kGroups * p.tokens + first_token;
       for (int vector = 0; vector < kPanelVectors; ++vector) {
-        const uint8_t* ahead = codes + kPanelBlockBytes + vector * kPanelBlockBytes / kPanelVectors;
+        const uint8_t* ahead = codes + kBytesAhead + vector * kPanelBlockBytes / kPanelVectors;
         multiply_block(codes + vector * sizeof(Words), Isa::widen(scales + vector * Isa::kLanes),
                        operands, p.tokens, tokens, &totals[0][0] + vector, ahead);
       }

@@ -19,7 +19,7 @@ set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 enable_language(CUDA)
 
 # Without the suffix, CUTLASS compiles its kernels to a body that only prints an error. The "f"
-# takes in a whole family, such as sm103 and sm121.
+# takes in a whole family, such as sm103 and sm121. The PTX is kept, as nvcc does by default.
 function(compile_for target)
   foreach(sm IN LISTS ARGN)
     if(sm STREQUAL 90)
@@ -30,7 +30,7 @@ function(compile_for target)
       message(FATAL_ERROR "BLOCKFP8_ARCHITECTURES takes 90, 100 and 120, not ${sm}")
     endif()
     target_compile_options(${target} PRIVATE
-      $<$<COMPILE_LANGUAGE:CUDA>:--generate-code=arch=compute_${code},code=sm_${code}>)
+      "$<$<COMPILE_LANGUAGE:CUDA>:--generate-code=arch=compute_${code},code=[sm_${code},compute_${code}]>")
   endforeach()
 endfunction()
 

@@ -29,7 +29,7 @@ define build
 .venv/bin/cmake --install $(1) --prefix $(2)
 endef
 
-.PHONY: serve install cuda lint format test test-fast sanitize gsm8k bench-serve load llama-cpp
+.PHONY: serve install cuda lint format test test-fast sanitize gsm8k bench-serve load gpu-report llama-cpp
 
 serve: $(KERNELS)
 	.venv/bin/vllm serve $(MODEL) --quantization blockfp8 --host 127.0.0.1 $(ARGS)
@@ -50,6 +50,10 @@ bench-serve: $(KERNELS)
 
 load: $(KERNELS)
 	.venv/bin/python -m evals.load "$(MODEL)" $(ARGS)
+
+# With whichever Python has torch, and the libraries as `make cuda` left them, here or elsewhere.
+gpu-report:
+	PYTHONPATH=plugin python3 -m evals.gpu_report $(ARGS)
 
 # An optional peer of bench-serve. From source, since ready-made builds leave instructions unused.
 llama-cpp: .venv/installed

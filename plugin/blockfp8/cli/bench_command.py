@@ -8,7 +8,7 @@ from blockfp8.backends.startup import describe_device, has_failed_before
 from blockfp8.cli.output import plain_console
 from blockfp8.cli.report import write_report
 from blockfp8.measure.bench import Measurement, backends_to_time
-from blockfp8.measure.ceiling import measure_ceiling
+from blockfp8.measure.ceiling import Ceiling, measure_ceiling
 from blockfp8.measure.schedule import Result, heats_for, run_heats
 from blockfp8.measure.timing import EFFORTS
 
@@ -46,13 +46,17 @@ def run(json_file: Path | None) -> int:
             for line in sorted(lines - said):
                 console.print(line)
             said |= lines
+            _write(json_file, ceiling, results)  # now, so that an interrupted run leaves its part
+    return int(not any(each.seconds for result in results for each in result.measurements))
+
+
+def _write(json_file: Path | None, ceiling: Ceiling, results: list[Result]) -> None:
     write_report(
         *(json_file, "bench"),
         ceiling=ceiling._asdict(),
         measurements=[asdict(each) for result in results for each in result.measurements],
         failures={result.name: result.failure for result in results if result.failure},
     )
-    return int(not any(each.seconds for result in results for each in result.measurements))
 
 
 def _table(rows: list[Measurement], noise: float) -> Table:

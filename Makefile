@@ -53,7 +53,7 @@ load: $(KERNELS)
 
 # With whichever Python has torch, and the libraries as `make cuda` left them, here or elsewhere.
 gpu-report:
-	PYTHONPATH=plugin python3 -m evals.gpu_report $(ARGS)
+	PYTHONPATH=plugin$${PYTHONPATH:+:$$PYTHONPATH} python3 -m evals.gpu_report $(ARGS)
 
 # An optional peer of bench-serve. From source, since ready-made builds leave instructions unused.
 llama-cpp: .venv/installed

@@ -32,7 +32,8 @@ def run_step(command: list[str], deadline: float, **variables: str) -> tuple[Ste
     start = time.monotonic()
     with subprocess.Popen(
         command,
-        env=os.environ | {"PYTHONUNBUFFERED": "1"} | variables,
+        # Few threads each, since the checks run side by side.
+        env=os.environ | {"PYTHONUNBUFFERED": "1", "OMP_NUM_THREADS": "2"} | variables,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from blockfp8.checkpoint.dialects import read_scheme
 from blockfp8.checkpoint.errors import CheckpointError
 from blockfp8.checkpoint.model import ModelConfig
+from blockfp8.checkpoint.names import NameList
 from blockfp8.checkpoint.scheme import BLOCK_NAMES, Scheme
 from tests.checkpoint.forms import DEEPSEEK, FORMS, compressed_tensors, modelopt
 from tests.paths import SHARED_DATA
@@ -128,6 +129,7 @@ def test_a_damaged_config_gives_a_scheme_or_a_refusal(data):
 @pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
 @settings(max_examples=400)
 @given(patterns | patterns.map("re:".__add__))
-def test_any_pattern_gives_a_scheme_or_a_refusal(entry):
+def test_any_pattern_gives_a_list_or_a_refusal(entry):
+    skipped = read_scheme(DEEPSEEK | {"ignored_layers": [entry]}).skipped
     with suppress(CheckpointError):
-        assert read_scheme(DEEPSEEK | {"ignored_layers": [entry]}).skipped == (entry,)
+        assert NameList(skipped).entries == (entry,)

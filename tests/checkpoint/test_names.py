@@ -1,4 +1,6 @@
 import pickle
+import subprocess
+import sys
 
 import pytest
 
@@ -26,7 +28,7 @@ from blockfp8.checkpoint.names import NameList
         ("re:.*mlp.gate$", "model.layers.0.mlp.gate", True),
         ("re:.*mlp.gate$", "model.layers.0.mlp.gate_proj", False),
         ("re:visual", "model.visual", False),
-        (r"re:(?!.*experts).*\.\d{1,2}\.", "model.layers.3.mlp", True),
+        (r"re:.*\.\d{1,2}\.", "model.layers.3.mlp", True),
     ],
 )
 def test_entries_match_at_dot_boundaries(entry, module, is_hit):
@@ -38,31 +40,54 @@ def test_entries_match_at_dot_boundaries(entry, module, is_hit):
     [
         ["re:("],
         ["re:((a{999}){999}){999}"],
-        ["re:(?x)a{9 9 9 9 9 9 9 9}"],
+        ["re:(?!.*experts)"],
+        ["re:\ud800"],
         ["re:(?R)"],
-        ["[a[:alpha:]"],
         ["re:" + "(" * 400],
         ["a" * (names.MAX_NAME_LENGTH + 1)],
         ["a"] * (names.MAX_NAMES + 1),
-        ["a*"] * (names.MAX_PATTERNS + 1),
+        [f"{number}*" for number in range(names.MAX_PATTERNS + 1)],
     ],
-    ids=lambda entries: entries[0][:24],
+    ids=lambda entries: ascii(entries[0][:24]),
 )
 def test_broken_and_oversized_lists_are_refused(entries):
     with pytest.raises(CheckpointError):
         NameList(entries)
 
 
-def test_a_pattern_that_backtracks_for_ever_is_cut_short(monkeypatch):
-    monkeypatch.setattr(names, "MATCHING_SECONDS", 0.05)
-    with pytest.raises(CheckpointError, match="takes too long"):
-        list(NameList([r"re:(.|..|...)*(?<=x)\1"]).hits("model.layers.self_attention" * 3))
+def test_an_entry_that_matches_nothing_is_refused():
+    modules = ["model.layers.0.mlp.down_proj"]
+    NameList(["mlp", "mlp.", "*.down_proj", "re:.*down"]).require_matches(modules, "ignore")
+    for entry in "down_porj", "layers.1", "*.up_proj", "re:down", "":
+        with pytest.raises(CheckpointError, match="names no layer"):
+            NameList(["mlp", entry]).require_matches(modules, "ignore")
 
 
-def test_the_time_limit_is_for_all_matches_together(monkeypatch):
-    monkeypatch.setattr(names, "MATCHING_SECONDS", 0.01)
-    monkeypatch.setattr(names, "QUICK_SECONDS", 0)
-    cheap = NameList(["re:.*x"])
-    with pytest.raises(CheckpointError, match="takes too long"):
-        for _ in range(10**6):
-            assert "model" not in cheap
+UNDER_A_CAP = r"""
+import re, resource
+from blockfp8.checkpoint.errors import CheckpointError
+from blockfp8.checkpoint.names import MAX_PATTERNS, NameList
+
+used = int(re.search(r"VmSize:\s*(\d+)", open("/proc/self/status").read())[1]) << 10
+resource.setrlimit(resource.RLIMIT_AS, (used + (256 << 20),) * 2)
+resource.setrlimit(resource.RLIMIT_CPU, (30, 30))
+for entries in [
+    ["re:" + "(" * 30 + "a" + ")+" * 30],
+    ["re:" + "(" * 90 + ".*" + ")*" * 90 + "x"],
+    ["re:(.|..|...)*x"],
+    ["re:" + "a{0,1000}" * 55],
+    ["re:((a{999}){999}){999}"],
+    ["*e" * 240 + "x"],
+    [f"re:.*e.{{100}}x{number}" for number in range(MAX_PATTERNS)],
+]:
+    try:
+        print("model.layers.self_attention." * 15 in NameList(entries))
+    except CheckpointError:
+        print("refused")
+"""
+
+
+@pytest.mark.slow
+def test_no_pattern_exhausts_memory_or_time():
+    printed = subprocess.check_output([sys.executable, "-c", UNDER_A_CAP], text=True)
+    assert printed.split() == ["False"] * 3 + ["refused"] * 2 + ["False"] * 2

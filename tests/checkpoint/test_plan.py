@@ -1,5 +1,6 @@
 import pytest
 
+from blockfp8.checkpoint.errors import CheckpointError
 from blockfp8.checkpoint.files import Header
 from blockfp8.checkpoint.names import NameList
 from blockfp8.checkpoint.plan import Plan
@@ -72,9 +73,19 @@ def test_a_layers_experts_are_one_module():
         assert (ours.block("m.experts", ["m.experts"]), ours.down_block("m.experts")) == blocks
 
 
-def test_mistyped_entries_are_found():
-    names = NameList(["up_proj", "upproj", "mlp.gate_up_proj"])
-    assert plan(dict.fromkeys(PARTS)).unmatched(names, fused=["gate_up_proj"]) == ["upproj"]
+def test_mistyped_entries_are_refused():
+    ours, fused = plan(dict.fromkeys(PARTS)), {"gate_up_proj": ["gate_proj", "up_proj"]}
+    ours.require_matches(NameList(["up_proj", "mlp.gate_up_proj", "lm_head"]), fused, "ignore")
+    for entry in "upproj", "mpl.gate_up_proj":
+        with pytest.raises(CheckpointError, match=f"ignore '{entry}' names no layer"):
+            ours.require_matches(NameList([entry]), fused, "ignore")
+
+
+def test_a_checkpoints_patterns_are_not_compiled_where_the_headers_decide():
+    ours = plan(dict.fromkeys(PARTS, (2, 2)), skipped=["re:(?!mlp)"])
+    assert ours.block("mlp.gate_up_proj", PARTS) == BLOCK
+    with pytest.raises(CheckpointError, match="no lookaround"):
+        ours.block("unseen", ["unseen"])
 
 
 def test_q3k_is_found_without_the_models_prefix_and_with_a_part_that_is_not_stored():

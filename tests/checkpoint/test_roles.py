@@ -1,6 +1,6 @@
 import pytest
 
-from blockfp8.checkpoint.roles import is_embedding_or_head, is_linear_layer, is_worth_quantizing
+from blockfp8.checkpoint.roles import is_embedding_or_head, is_linear_layer, may_quantize
 
 
 @pytest.mark.parametrize(
@@ -11,15 +11,20 @@ from blockfp8.checkpoint.roles import is_embedding_or_head, is_linear_layer, is_
         "model.layers.0.mlp.experts",
         "language_model.model.layers.0.self_attn.qkv_proj",
         "model.layers.0.mlp.activity_proj",
+        "backbone.layers.0.mixer.qkv_proj",
     ],
 )
 def test_the_language_models_layers_are_quantized_at_load(module):
-    assert is_worth_quantizing(module)
+    assert may_quantize(module)
 
 
 @pytest.mark.parametrize(
     "module",
     [
+        "score",
+        "classifier.dense",
+        "backbone.layers.0.mixer.in_proj",
+        "backbone.layers.0.mixer.conv1d",
         "model.layers.0.mlp.gate",
         "model.layers.0.feed_forward.router",
         "model.layers.0.mlp.shared_expert_gate",
@@ -35,8 +40,8 @@ def test_the_language_models_layers_are_quantized_at_load(module):
         "whisper_encoder.layers.0.mlp.fc1",
     ],
 )
-def test_routers_and_towers_are_not(module):
-    assert not is_worth_quantizing(module)
+def test_heads_routers_and_towers_are_not(module):
+    assert not may_quantize(module)
 
 
 def test_which_matrices_are_linear_layers():

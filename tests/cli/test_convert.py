@@ -93,7 +93,11 @@ def test_one_scale_a_tensor_can_be_repeated_over_blocks(source, out):
     [
         ("deepseek", ["fp8", "--pow2"], "--pow2 would round"),
         ("deepseek", ["fp8", "--block", "tensor"], "--block tensor would round"),
-        ("deepseek", ["fp8", "--ignore", "up_proj"], "--ignore up_proj would round"),
+        (
+            "deepseek",
+            ["fp8", "--ignore", "up_proj"],
+            "--ignore would round model.layers.0.mlp.up_proj",
+        ),
         ("deepseek", ["bf16", "--pow2"], "--pow2 does not apply"),
         ("modelopt, per channel", ["fp8"], "--format fp8 has no scales per channel"),
         ("modelopt, per channel", ["compressed-tensors", "--block", "128x128"], "128x128 would"),
@@ -178,13 +182,14 @@ def test_a_nan_weight_is_refused_by_name(source, out, form, name, value, format)
     assert f"{name} holds NaN" in refusal(source, out, format)
 
 
-def test_ignore_cannot_split_a_layers_experts_and_a_typo_is_pointed_out(source, out):
+def test_ignore_cannot_split_a_layers_experts_and_a_typo_is_refused(source, out):
     toy_folder(source)
     names = [f"model.layers.0.mlp.experts.{expert}.up_proj.weight" for expert in (0, 1)]
     edit_tensors(source, {name: torch.ones(4, 4) for name in names})
     assert f"{names[1]} is unquantized" in refusal(source, out, "fp8", "--ignore", "experts.1")
-    printed = convert(source, out, "fp8", "--ignore", "experts", "--ignore", "upproj")
-    assert "--ignore upproj names no weight" in printed
+    printed = refusal(source, out, "fp8", "--ignore", "experts", "--ignore", "down_porj")
+    assert "--ignore 'down_porj' names no layer" in printed and "mean 'down_proj'?" in printed
+    convert(source, out, "fp8", "--ignore", "experts")
     assert read_tensors(out)[names[0]].dtype == torch.float32 and read_tensors(out)[UP].dtype == FP8
 
 

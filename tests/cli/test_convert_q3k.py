@@ -106,7 +106,7 @@ def test_q3k_is_never_rounded_again(source, out, tmp_path):
     toy_folder(tmp_path / "bf16")
     convert(tmp_path / "bf16", source, "q3k")
     assert "a second time" in refusal(source, out, "fp8")
-    assert "--keep-fp8 up_proj would round" in refusal(source, out, "q3k", "--keep-fp8", "up_proj")
+    assert "--keep-fp8 would round" in refusal(source, out, "q3k", "--keep-fp8", "up_proj")
     assert "Worst error: 0," in convert(source, out, "q3k")
     assert torch.equal(read_tensors(out)[UP], read_tensors(source)[UP])
 

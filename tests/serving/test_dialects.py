@@ -139,16 +139,14 @@ def test_weights_behind_a_link_are_served_without_their_headers(tmp_path):
         assert_same_model(llm, want)
 
 
-def test_the_users_ignore_list_when_quantizing_at_load(tmp_path, log):
+def test_the_users_ignore_list_when_quantizing_at_load(tmp_path):
     model = random_model("qwen3")
     model.save_pretrained(tmp_path)
-    ignore = ["layers.0.*.v_proj", r"re:.*\.1\.mlp", "qproj"]
+    ignore = ["layers.0.*.v_proj", r"re:.*\.1\.mlp"]
     unquantized = [f"{ATTENTION}.v_proj"]
     unquantized += [f"model.layers.1.mlp.{part}_proj" for part in ("gate", "up", "down")]
     with ours(tmp_path, additional_config={"blockfp8": {"ignore": ignore}}) as llm:
         assert_same_model(llm, simulate(model, unquantized))
-    warnings = {message for message in log.messages if "names no weight" in message}
-    assert warnings == {"blockfp8: 'qproj' in `ignore` names no weight of this checkpoint"}
 
 
 @pytest.mark.parametrize("form", [Form(), SCALAR.but(input_scale=None)], ids=["blocks", "tensor"])

@@ -23,7 +23,7 @@ def build(as_rank):
         config = as_rank(rank, ranks, source)
         config.packed_modules_mapping = {"fused": ["first", "second"]}
         layer_class = getattr(linear, kind)
-        return layer_class(*sizes, bias=False, quant_config=config, prefix="m.fused", **options)
+        return layer_class(*sizes, bias=False, quant_config=config, prefix="0.m.fused", **options)
 
     return build
 

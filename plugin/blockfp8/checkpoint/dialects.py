@@ -7,7 +7,6 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError
 
 from blockfp8.checkpoint.errors import CheckpointError
-from blockfp8.checkpoint.names import NameList
 from blockfp8.checkpoint.scheme import Q3K_VERSION, Activations, Scheme
 from blockfp8.formats.fp8 import (
     ACTIVATION_BLOCK,
@@ -37,7 +36,7 @@ class _Reader(BaseModel):
 
     @property
     def skipped(self) -> tuple[str, ...]:
-        return NameList([name for key in _SKIP_LISTS for name in getattr(self, key) or ()]).entries
+        return tuple(name for key in _SKIP_LISTS for name in getattr(self, key) or ())
 
     def scheme(self) -> Scheme:
         raise NotImplementedError

@@ -12,7 +12,7 @@ from blockfp8.backends.selection import foresee, local_devices
 from blockfp8.checkpoint.files import Folder
 from blockfp8.checkpoint.memory import Footprint, rank_footprints
 from blockfp8.checkpoint.model import open_checkpoint
-from blockfp8.checkpoint.roles import is_linear_layer, is_worth_quantizing
+from blockfp8.checkpoint.roles import may_quantize
 from blockfp8.checkpoint.scheme import BLOCK_NAMES, Scheme
 from blockfp8.checkpoint.servable import check_servable
 from blockfp8.formats import format_of
@@ -48,10 +48,7 @@ def inspect_model(model: str, ranks: int) -> Inspection:
     if checkpoint.scheme:
         blocks = {weight.name: weight.block for weight in weights if weight.block}
     else:
-        quantized = (
-            w for w in weights if is_linear_layer(w.module) and is_worth_quantizing(w.module)
-        )
-        blocks = {weight.name: WEIGHT_BLOCK for weight in quantized}
+        blocks = {weight.name: WEIGHT_BLOCK for weight in weights if may_quantize(weight.module)}
     is_half = (config.text.get("dtype") or config.text.get("torch_dtype")) == "float16"
 
     device = local_devices()[0]

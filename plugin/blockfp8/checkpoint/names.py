@@ -1,21 +1,18 @@
 """Lists of modules, as configs and users write them."""
 
 import fnmatch
-import math
 import re
-import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from difflib import get_close_matches
 
-import regex
+import re2
 
 from blockfp8.checkpoint.errors import CheckpointError
 
 MAX_NAMES = 200_000
-MAX_PATTERNS = 2_000
 MAX_NAME_LENGTH = 500
-MAX_REPEATS = 1_000  # the product of a pattern's counts, as in `x{3}`, which compiling unrolls
-MATCHING_SECONDS = 5.0  # for all the slow matches of one list together
-QUICK_SECONDS = 50e-6  # an honest pattern takes a tenth of this
+MAX_PATTERNS = 2_000
+PATTERN_BYTES = 64 << 10  # RE2's cap on the memory of each
 
 
 class NameList:
@@ -30,47 +27,56 @@ class NameList:
                 f"a list of modules may hold {MAX_NAMES} names of {MAX_NAME_LENGTH} characters"
             )
         self.entries = tuple(entries)
-        patterns = [entry for entry in entries if re.search(r"^re:|[*?\[]", entry)]
+        patterns = {entry for entry in entries if re.search(r"^re:|[*?\[]", entry)}
         if len(patterns) > MAX_PATTERNS:
             raise CheckpointError(f"a list of modules may hold {MAX_PATTERNS} patterns")
-        self._seconds_left = MATCHING_SECONDS
-        self._patterns = {entry: _compile(entry) for entry in patterns}
-        self._names = {entry.strip("."): entry for entry in entries if entry not in self._patterns}
+        self._names = {entry: entry.strip(".") for entry in entries if entry not in patterns}
+        self._runs = set(self._names.values())
+        self._expressions = {e: _expression(e) for e in patterns if e.startswith("re:")}
+        self._globs = {e: _glob(e) for e in patterns if not e.startswith("re:")}
 
     def __contains__(self, module: str) -> bool:
-        return next(self.hits(module), None) is not None
+        is_listed = not self._runs.isdisjoint(_runs_of(module))
+        return is_listed or any(self._matching_patterns(module))
 
-    def hits(self, module: str) -> Iterator[str]:
-        """The entries that match `module`."""
-        words = module.split(".")
-        for end in range(1, len(words) + 1):
-            runs = (".".join(words[start:end]) for start in range(end))
-            yield from (self._names[run] for run in runs if run in self._names)
-        yield from (entry for entry in self._patterns if self._matches(entry, module))
+    def require_matches(self, modules: Collection[str], option: str) -> None:
+        """Refuses an entry that names none of `modules`, since it is most likely misspelt."""
+        runs = {run for module in modules for run in _runs_of(module)}
+        hits = {entry for module in modules for entry in self._matching_patterns(module)}
+        for entry in self.entries:
+            if entry not in hits and self._names.get(entry) not in runs:
+                guesses = get_close_matches(entry, runs, n=1, cutoff=0.8)
+                hint = f" Did you mean {guesses[0]!r}?" if guesses else ""
+                raise CheckpointError(
+                    f"{option} {entry!r} names no layer that it applies to.{hint}"
+                )
 
-    def _matches(self, entry: str, module: str) -> bool:
-        start = time.thread_time()
-        try:
-            if self._seconds_left <= 0:
-                raise TimeoutError
-            text = module if entry.startswith("re:") else f".{module}."
-            return bool(self._patterns[entry].match(text, timeout=self._seconds_left))
-        except TimeoutError:
-            raise CheckpointError(f"the pattern {entry!r} takes too long to match") from None
-        finally:
-            self._seconds_left -= max(0, time.thread_time() - start - QUICK_SECONDS)
+    def _matching_patterns(self, module: str) -> Iterator[str]:
+        yield from (entry for entry, glob in self._globs.items() if glob.match(f".{module}."))
+        yield from (entry for entry, each in self._expressions.items() if each.match(module))
 
 
-def _compile(entry: str) -> regex.Pattern[str]:
-    """With `regex`, since `re` cannot be given a time limit."""
-    source = entry.removeprefix("re:")
-    counts = [max(1, int(count)) for count in re.findall(r"\{(\d+)", source)]
+def _runs_of(module: str) -> Iterator[str]:
+    words = module.split(".")
+    return (".".join(words[start:end]) for end in range(1, len(words) + 1) for start in range(end))
+
+
+def _glob(entry: str) -> re.Pattern[str]:
+    """fnmatch writes its stars so that they never backtrack."""
+    return re.compile(fnmatch.translate(f"*.{entry.strip('.')}.*"))
+
+
+def _expression(entry: str) -> "re2._Regexp":
+    """RE2 matches in linear time and bounded memory, whoever wrote the pattern."""
+    options = re2.Options()
+    options.max_mem, options.log_errors, options.never_capture = PATTERN_BYTES, False, True
     try:
-        if source == entry:
-            return regex.compile(fnmatch.translate(f"*.{entry.strip('.')}.*"))
-        if math.prod(counts) > MAX_REPEATS or re.search(r"\s", source):  # spaces can hide a count
-            raise ValueError(f"it has a space, or repeats more than {MAX_REPEATS} times")
-        re.compile(source)  # refuses what only `regex` would take, such as recursion
-        return regex.compile(source)
-    except (re.error, regex.error, ValueError, OverflowError, RecursionError, KeyError) as error:
-        raise CheckpointError(f"the pattern {entry!r} cannot be used: {error}") from None
+        return re2.compile(entry.removeprefix("re:"), options)
+    except re2.error as error:
+        cause = error.args[0].decode(errors="replace")
+    except UnicodeEncodeError as error:
+        cause = error.reason
+    raise CheckpointError(
+        f"the pattern {entry!r} cannot be used: {cause}. Patterns are in RE2's syntax, which has "
+        "no lookaround or backreferences."
+    )

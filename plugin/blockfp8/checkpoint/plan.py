@@ -1,11 +1,11 @@
 """Decides which of vLLM's modules run quantized, and in blocks of which size."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from blockfp8.checkpoint.errors import CheckpointError
 from blockfp8.checkpoint.names import NameList
-from blockfp8.checkpoint.roles import is_cut_by_column, is_router
+from blockfp8.checkpoint.roles import TIED_HEAD, is_cut_by_column, is_router
 from blockfp8.checkpoint.scheme import Scheme
 from blockfp8.checkpoint.servable import only_partly_q3k
 from blockfp8.checkpoint.weights import Weight
@@ -19,7 +19,8 @@ class Plan:
 
     def __init__(self, weights: Iterable[Weight], scheme: Scheme | None) -> None:
         self._declared = set(scheme.blocks if scheme else ())
-        self._skipped = NameList(scheme.skipped if scheme else ())
+        self._skip_list = scheme.skipped if scheme else ()
+        self._skipped: NameList | None = None  # compiled only once a module has no header
         self._blocks: dict[str, set[Block]] = {}  # empty for an unquantized module
         self._down_blocks: dict[str, set[Block]] = {}  # experts have these apart
         spellings: Counter[str] = Counter()
@@ -46,8 +47,8 @@ class Plan:
             return (rename(f"{module}.weight") or module).removesuffix(".weight")
 
         self._stored_names |= {alias(name): stored for name, stored in self._stored_names.items()}
-        entries = self._skipped.entries
-        self._skipped = NameList(list(dict.fromkeys([*entries, *map(alias, entries)])))
+        self._skip_list = tuple(dict.fromkeys([*self._skip_list, *map(alias, self._skip_list)]))
+        self._skipped = None
 
     def block(self, module: str, parts: Sequence[str]) -> Block | None:
         """What its kernels take, or None if no part of it is quantized.
@@ -75,13 +76,20 @@ class Plan:
         """Under vLLM's name for it, or the checkpoint's."""
         return module in names or self._stored_names.get(module, module) in names
 
-    def unmatched(self, names: NameList, fused: Iterable[str]) -> list[str]:
-        """Entries that name no module, as far as the headers tell. `fused` are vLLM's own words."""
-        hits = {entry for module in self._stored_names for entry in names.hits(module)}
-        misses = [
-            e for e in names.entries if e not in hits and not any(word in e for word in fused)
-        ]
-        return misses if self._stored_names else []
+    def require_matches(
+        self, names: NameList, fused: Mapping[str, Sequence[str]], option: str
+    ) -> None:
+        """Refuses an entry that names no module, if the headers tell.
+
+        `fused` has the parts of each layer that vLLM joins, as its `packed_modules_mapping` does.
+        """
+        if not self._stored_names:
+            return
+        modules = {*self._stored_names, TIED_HEAD}
+        for module in self._stored_names:
+            parent, dot, leaf = module.rpartition(".")
+            modules.update(parent + dot + whole for whole, parts in fused.items() if leaf in parts)
+        names.require_matches(modules, option)
 
     def require_unquantized(self, module: str) -> None:
         """For a module that has no FP8 method: vLLM would take its codes for its weights."""
@@ -97,4 +105,5 @@ class Plan:
         return set() if self._is_skipped(module) else self._declared
 
     def _is_skipped(self, module: str) -> bool:
+        self._skipped = self._skipped or NameList(self._skip_list)
         return is_router(module) or module in self._skipped  # DeepSeek's config lists nothing

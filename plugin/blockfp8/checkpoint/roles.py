@@ -2,6 +2,7 @@
 
 import re
 
+TIED_HEAD = "lm_head"  # a module even where it shares the embeddings' tensor
 _ROUTER = re.compile(r"\.(gate|gate\.wg|router(\.\w+)?|shared_expert_gate)$")
 _EMBEDDING_OR_HEAD = re.compile(
     r"(^|\.)(\w*embed(?!\w*proj)\w*|wte|wpe|lm_head|shared_head\.head|relative_attention_bias)$|^output$"
@@ -14,7 +15,8 @@ _IMAGE_OR_SOUND = re.compile(
 _IN_A_LAYER = re.compile(r"(^|\.)\d+\.")
 # Matrices that are no linear layer, or that vLLM's models read without the quantization method.
 _READ_DIRECTLY = re.compile(
-    r"(norm\w*|_emb|\.(eh_proj|weights_proj|in_proj_(a|b|ba)|(mixer|mamba)\.\w+_proj))$"
+    r"(norm\w*|_emb|\.(eh_proj|weights_proj|in_proj_(a|b|ba)|conv1d)"
+    r"|\.(mixer|mamba)\.(in|out|x|dt)_proj)$"
 )
 _BY_COLUMN = {
     *("o_proj", "out_proj", "wo", "dense"),
@@ -54,12 +56,15 @@ def tower_of(module: str) -> str | None:
     return next(filter(_IMAGE_OR_SOUND.search, module.split(".")), None)
 
 
-def is_worth_quantizing(module: str) -> bool:
-    """Of linear layers. Routers decide by small differences; published checkpoints spare towers."""
-    return not (is_router(module) or tower_of(module))
-
-
 def is_linear_layer(module: str) -> bool:
-    """Of a checkpoint's matrices, where no model is at hand to ask."""
+    """Within a numbered layer, which leaves out heads such as a classifier's `score`."""
     is_other = is_embedding_or_head(module) or _READ_DIRECTLY.search(module)
     return bool(_IN_A_LAYER.search(module)) and not is_other
+
+
+def may_quantize(module: str) -> bool:
+    """The one rule of `inspect`, `convert` and serving, for a checkpoint's name or for vLLM's.
+
+    Routers decide by small differences, and published checkpoints spare the towers.
+    """
+    return is_linear_layer(module) and not (is_router(module) or tower_of(module))

@@ -17,7 +17,7 @@ from blockfp8.checkpoint.files import find_files
 from blockfp8.checkpoint.model import ModelConfig, read_checkpoint
 from blockfp8.checkpoint.names import NameList
 from blockfp8.checkpoint.plan import Plan
-from blockfp8.checkpoint.roles import is_worth_quantizing
+from blockfp8.checkpoint.roles import may_quantize
 from blockfp8.checkpoint.scheme import Scheme
 from blockfp8.checkpoint.servable import check_servable
 from blockfp8.checkpoint.shards import layouts
@@ -147,9 +147,7 @@ class BlockFp8Config(QuantizationConfig):
             return block and Source(self.scheme, block, self.plan.scale_name, plain)
         is_ignored = len(ignored) == len(parts) or self.plan.is_named(module, self._ignore)
         return (
-            Source(unquantized_parts=ignored)
-            if is_worth_quantizing(module) and not is_ignored
-            else None
+            Source(unquantized_parts=ignored) if may_quantize(module) and not is_ignored else None
         )
 
     @cached_property
@@ -163,6 +161,5 @@ class BlockFp8Config(QuantizationConfig):
                 "--additional-config: blockfp8.ignore is for quantizing at load, and this "
                 "checkpoint is quantized already"
             )
-        for entry in self.plan.unmatched(names, fused=self.packed_modules_mapping):
-            logger.warning("blockfp8: %r in `ignore` names no weight of this checkpoint", entry)
+        self.plan.require_matches(names, self.packed_modules_mapping, "`ignore`")
         return names

@@ -7,7 +7,7 @@ from typing import Literal
 from blockfp8.checkpoint.errors import CheckpointError
 from blockfp8.checkpoint.model import Checkpoint
 from blockfp8.checkpoint.names import NameList
-from blockfp8.checkpoint.roles import is_linear_layer, is_worth_quantizing
+from blockfp8.checkpoint.roles import TIED_HEAD, is_linear_layer, may_quantize
 from blockfp8.checkpoint.scales import companion
 from blockfp8.checkpoint.scheme import BLOCK_NAMES, Activations, Scheme
 from blockfp8.checkpoint.servable import is_rearranged
@@ -53,12 +53,12 @@ def choose_target(source: Checkpoint, request: Request) -> Target:
         return Target(scheme=None)
 
     weights = source.weights.values()
-    ignored, warnings = _find("--ignore", request.ignore, source)
+    ignored = _find("--ignore", request.ignore, source)
     if source.scheme and any(weight.block for weight in weights):
         for weight in weights:
             if weight.block and weight.name in ignored:
-                raise _would_round_again(f"--ignore {ignored[weight.name]}", weight.name)
-        target = Target(_same_values(source, source.scheme, request), warnings=warnings)
+                raise _would_round_again("--ignore", weight.name)
+        target = Target(_same_values(source, source.scheme, request))
     else:
         block = request.block or WEIGHT_BLOCK
         activations: Activations = "1x128" if block == WEIGHT_BLOCK else "per-token"
@@ -66,26 +66,24 @@ def choose_target(source: Checkpoint, request: Request) -> Target:
         chosen = [w for w in weights if w.name not in ignored and _can_quantize(w, scheme, source)]
         if not chosen:
             raise CheckpointError("there is no linear layer or expert to quantize")
-        target = Target(scheme, {weight.name: block for weight in chosen}, warnings)
+        target = Target(scheme, {weight.name: block for weight in chosen})
     return _with_q3k(target, source, request) if request.format == "q3k" else target
 
 
-def _find(
-    option: str, entries: Sequence[str], source: Checkpoint
-) -> tuple[dict[str, str], tuple[str, ...]]:
-    """The weights that `entries` name, each with one that does, and warnings of idle entries."""
+def _find(option: str, entries: Sequence[str], source: Checkpoint) -> set[str]:
+    """The weights that `entries` name."""
     names = NameList(entries)
-    hits = {name: set(names.hits(name.removesuffix(".weight"))) for name in source.weights}
-    unmatched = sorted(set(entries).difference(*hits.values()))
-    warnings = tuple(f"{option} {entry} names no weight" for entry in unmatched)
-    return {name: min(each) for name, each in hits.items() if each}, warnings
+    modules = {name: name.removesuffix(".weight") for name in source.weights}
+    names.require_matches([*modules.values(), TIED_HEAD], option)
+    return {name for name, module in modules.items() if module in names}
 
 
 def _with_q3k(target: Target, source: Checkpoint, request: Request) -> Target:
     """Of the weights that would be FP8, takes those whose whole kernel can run in Q3_K."""
     if source.layout == MISTRAL:  # vLLM's names for its layers cannot be foreseen
         raise CheckpointError("--format q3k takes transformers' layout, not Mistral's consolidated")
-    kept, warnings = _find("--keep-fp8", request.keep_fp8, source)
+    kept = _find("--keep-fp8", request.keep_fp8, source)
+    warnings: tuple[str, ...] = ()
     weights = source.weights.values()
 
     def unit(weight: Weight) -> str:
@@ -101,7 +99,7 @@ def _with_q3k(target: Target, source: Checkpoint, request: Request) -> Target:
 
     for weight in weights:
         if weight.is_q3k and weight.name in kept:
-            raise _would_round_again(f"--keep-fp8 {kept[weight.name]}", weight.name)
+            raise _would_round_again("--keep-fp8", weight.name)
     barred = {unit(weight) for weight in weights if not can_be_q3k(weight)}
     chosen = [weight for weight in weights if unit(weight) not in barred]
     if not chosen:
@@ -126,7 +124,7 @@ def spellings(source: Checkpoint, scheme: Scheme) -> tuple[str, str]:
 def _can_quantize(weight: Weight, scheme: Scheme, source: Checkpoint) -> bool:
     if not weight.header.size or (weight.is_stack and f"{weight.name}_bias" in source.headers):
         return False  # our experts take no bias
-    is_layer = is_linear_layer(weight.module) and is_worth_quantizing(weight.module)
+    is_layer = may_quantize(weight.module)
     scale = companion(weight.name, spellings(source, scheme)[0])
     return is_layer and not is_rearranged(
         weight._replace(scale=scale), scheme.blocks[0], source.config

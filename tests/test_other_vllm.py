@@ -18,7 +18,7 @@ def other_vllm():
 
     load_general_plugins()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("vllm.version.__version__", "0.36.1")
+        patch.setattr("vllm.version.__version__", "0.37.1")
         register()
         yield
     register()
@@ -37,7 +37,7 @@ def test_the_flag_names_both_versions(other_vllm, tmp_path, quantization):
     random_model("llama").save_pretrained(tmp_path)
     if quantization:
         edit_config(tmp_path, quantization_config=quantization)
-    message = r"written for vLLM 0\.35, and this is vLLM 0\.36\.1"
+    message = r"written for vLLM 0\.36, and this is vLLM 0\.37\.1"
     with pytest.raises(ValueError, match=message), engine(tmp_path, quantization="blockfp8"):
         pass
 

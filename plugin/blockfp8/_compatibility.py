@@ -1,6 +1,6 @@
 """The vLLM that this release is written for. pyproject.toml asks for the same."""
 
-VLLM_SERIES = "0.35"
+VLLM_SERIES = "0.36"
 
 
 def vllm_mismatch() -> str | None:

@@ -69,14 +69,15 @@ class HostPlatform(CpuPlatform):
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
         from vllm.config import CompilationMode, CUDAGraphMode, VllmConfig
+        from vllm.config.utils import is_runtime_default
 
         compilation = vllm_config.compilation_config
-        if compilation.cudagraph_mode is None:
+        if is_runtime_default(compilation.cudagraph_mode):
             compilation.cudagraph_mode = CUDAGraphMode.NONE
 
         # Compiling takes minutes on a few cores, so it waits to be asked for.
         default_level = vllm_config.optimization_level == VllmConfig.optimization_level
-        if compilation.mode is None and default_level:
+        if is_runtime_default(compilation.mode) and default_level:
             compilation.mode = CompilationMode.NONE
             # The warm-up runs several full batches, for the sake of kernels that compile on use.
             vllm_config.kernel_config.enable_jit_warmup = False

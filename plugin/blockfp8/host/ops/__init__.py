@@ -29,6 +29,7 @@ OPS: dict[Callable[..., torch.Tensor | None], list[str]] = {
     sampling.apply_logit_bias_cpu: ["logits"],
     sampling.cpu_topk_sampling: ["logits"],
     sampling.cpu_topp_sampling: ["logits"],
+    sampling.cpu_topk_topp_exact: ["logits"],
     sampling.cpu_topk_topp_sampling: ["logits"],
     layers.rotary_embedding: ["query", "key"],
     layers.gelu_new: ["output"],

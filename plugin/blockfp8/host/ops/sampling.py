@@ -73,9 +73,6 @@ def _listed(table: Tensor, counts: Tensor, row: int) -> np.ndarray:
     return table.numpy()[row, : counts.numpy()[row]]
 
 
-# vLLM calls these three on ARM. On x86 it uses its own torch code.
-
-
 def cpu_topk_sampling(logits: Tensor, k: Tensor) -> None:
     """Masks what is below each row's k-th best logit."""
     for scores, count in zip(logits, k.tolist(), strict=True):
@@ -92,6 +89,13 @@ def cpu_topp_sampling(logits: Tensor, p: Tensor) -> None:
             scores[tokens[kept:]] = -torch.inf
 
 
+def cpu_topk_topp_exact(logits: Tensor, k: Tensor | None, p: Tensor | None) -> None:
+    """vLLM calls this on x86, and the other three on ARM."""
+    if k is not None:
+        cpu_topk_sampling(logits, k)
+    if p is not None:
+        cpu_topp_sampling(logits, p)
+
+
 def cpu_topk_topp_sampling(logits: Tensor, k: Tensor, p: Tensor) -> None:
-    cpu_topk_sampling(logits, k)
-    cpu_topp_sampling(logits, p)
+    cpu_topk_topp_exact(logits, k, p)

@@ -17,7 +17,7 @@ sizes = st.integers(1, 40_000)
 
 @pytest.fixture(scope="module")
 def table():
-    library = ctypes.CDLL(NATIVE_TEST_BUILD / "libdry_run.so")
+    library = ctypes.CDLL(NATIVE_TEST_BUILD / "libchoice.so")
     library.gemm_name.restype = ctypes.c_char_p
     return library
 

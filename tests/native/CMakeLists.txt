@@ -14,9 +14,5 @@ if(is_x86)
   add_dependencies(test_libraries emulated_avx512)
 endif()
 
-if(BLOCKFP8_CUDA)
-  add_library(dry_run MODULE dry_run.cu dry_run_rows.cu)
-  compile_for(dry_run 90)  # any will do: only its host code runs
-  target_link_libraries(dry_run PRIVATE cutlass)
-  add_dependencies(test_libraries dry_run)
-endif()
+add_library(choice MODULE choice.cpp)
+add_dependencies(test_libraries choice)

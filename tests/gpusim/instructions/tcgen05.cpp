@@ -1,0 +1,178 @@
+// The tensor cores of sm100, and the tensor memory in which their sums lie.
+#include <cstring>
+
+#include "instructions/floats.h"
+#include "instructions/matrices.h"
+#include "machine/mbarrier.h"
+
+namespace gpusim {
+namespace {
+
+using std::string;
+
+constexpr u32 kLanes = 128, kColumns = 512, kColumnsPerRun = 32;
+
+// An address has a lane in its upper half, and a column in its lower.
+u32& cell(Block& block, u32 address, u32 lanes_on, u32 columns_on) {
+  const u32 lane = (address >> 16) + lanes_on, column = u16(address) + columns_on;
+  require(lane < kLanes && column < kColumns && block.tensor_columns[column / kColumnsPerRun],
+          "tensor memory that is not allocated");
+  return block.tensor_memory[kColumns * lane + column];
+}
+
+Action allocation(const Instruction& in) {
+  return whole_warp([&in, frees = in.has("dealloc")](Warp& w) {
+    Block& block = *w.block;
+    block.tensor_memory.resize(kLanes * kColumns, ~0u);
+    auto& taken = block.tensor_columns;
+    const u32 runs = u32(w[in.reg(1)][0]) / kColumnsPerRun;
+    const auto first = frees ? taken.begin() + u16(w[in.reg(0)][0]) / kColumnsPerRun
+                             : std::search_n(taken.begin(), taken.end(), runs, false);
+    require(std::has_single_bit(runs) && runs <= taken.end() - first,
+            "tensor memory is full, or the size is no power of two");
+    std::fill_n(first, runs, !frees);
+    const u32 address = kColumnsPerRun * (first - taken.begin());
+    if (!frees) memcpy(block.shared(w.address(in.operands[0], 0), 4, 4), &address, 4);
+    ++progress;
+  });
+}
+
+Action load_or_store(const Instruction& in) {
+  const bool stores = in.has("st");
+  const string shapes[] = {"32x32b", "16x64b", "16x128b", "16x256b", "16x32bx2"};
+  const size_t shape = std::ranges::find_first_of(shapes, in.words) - shapes;
+  const std::vector<int> regs = (stores ? in.operands.back() : in.operands[0]).regs();
+  return whole_warp([=, &in](Warp& w) {
+    const u32 address = w.address(in.operands[!stores], 0), split = w[in.reg(stores ? 1 : 2)][0];
+    require(address >> 21 == w.index % 4, "a warp reaches only its own quarter of tensor memory");
+    for (u32 i = 0; i < regs.size(); ++i) {
+      for (u32 l = 0; l < kWarpSize; ++l) {
+        const std::pair<u32, u32> places[] = {
+            {l, i},
+            {l / 4 + 8 * (l % 2), 2 * i + l / 2 % 2},
+            {l / 4 + 8 * (i % 2), 4 * (i / 2) + l % 4},
+            {l / 4 + 8 * (i / 2 % 2), 8 * (i / 4) + 2 * (l % 4) + i % 2},
+            {l % 16, i + l / 16 * split}};
+        u32& value = cell(*w.block, address, places[shape].first, places[shape].second);
+        if (stores) {
+          value = w[regs[i]][l];
+        } else {
+          w[regs[i]][l] = value;
+        }
+      }
+    }
+  });
+}
+
+Element element_of(const string& kind, u32 code) {
+  if (kind == "tf32") return Element(kind);
+  require(code < 2, "the simulator lacks this element type");
+  if (kind == "i8") return Element(code ? "s8" : "u8");
+  return Element(kind == "f16" ? (code ? "bf16" : "f16") : code ? "e5m2" : "e4m3");
+}
+
+// One tcgen05.mma. A pair of blocks each have half of A's rows and half of B's.
+struct Product {
+  std::vector<Block*> blocks;
+  u32 to, format;  // the second is the instruction's descriptor
+  u64 a, b;
+  Element of_a, of_b;
+  bool is_a_in_tensor_memory, adds, as_integers;
+
+  u32 rows() const { return (format >> 24 & 31) * 16 / blocks.size(); }
+  u32 columns() const { return (format >> 17 & 63) * 8; }
+  // With 64 rows, one block uses half of each warp's lanes, and a pair folds the columns in two.
+  u32 lane_of(u32 row) const {
+    return rows() == 64 && blocks.size() == 1 ? row / 16 * 32 + row % 16 : row;
+  }
+  u32 width() const { return rows() == 64 && blocks.size() == 2 ? columns() / 2 : columns(); }
+
+  Rows read_a(Block& block) const {
+    if (!is_a_in_tensor_memory)
+      return SharedMatrix(a, of_a, format >> 15 & 1).read(block, 0, rows());
+    Rows left(kRowBytes * rows());
+    for (u32 word = 0; word < 8 * rows(); ++word) {
+      memcpy(&left[4 * word], &cell(block, a, lane_of(word / 8), word % 8), 4);
+    }
+    return left;
+  }
+
+  void operator()() const {
+    Rows right;
+    for (Block* block : blocks) {
+      const Rows part =
+          SharedMatrix(b, of_b, format >> 16 & 1).read(*block, 0, columns() / blocks.size());
+      right.insert(right.end(), part.begin(), part.end());
+    }
+    for (Block* block : blocks) {
+      const float* terms = multiply(read_a(*block), of_a, right, of_b);
+      for (u32 m = 0, height = rows(), run = width(); m < height; ++m) {
+        for (u32 first = 0; first < columns(); first += run) {
+          const u32 lane = lane_of(m) + (first ? 64 : 0);
+          for (u32 n = 0; n < run; ++n) {
+            u32& sum = cell(*block, to, lane, n);
+            const u32 before = adds ? sum : 0;
+            sum = as_integers ? before + int(*terms++) : bits_of(as_float(before) + *terms++);
+          }
+        }
+      }
+    }
+  }
+};
+
+Action product(const Instruction& in) {
+  const string kind = in.after("kind::");
+  const bool has_lane_mask = in.operands[4].is_list;
+  if (in.operands.size() > 5u + has_lane_mask) return {};  // it would scale the sums first
+  return each_lane([=, &in, is_of_pair = in.has("cta_group::2")](Warp& w, int l) {
+    const u32 format = w[in.reg(3)][l];
+    require((format >> 4 & 3) == (kind == "i8" ? 2 : 1) && !(format >> 13 & 3),
+            "the simulator lacks this type of sum, or negated operands");
+    for (const Operand& disabled : in.operands[4].parts) {
+      require(!u32(w[disabled.reg][l]), "the simulator lacks masks of output lanes");
+    }
+    Cluster& cluster = *w.block->cluster;
+    std::vector blocks{w.block};
+    if (is_of_pair)
+      blocks = {&cluster.block_of_rank(w.block->rank & ~1),
+                &cluster.block_of_rank(w.block->rank | 1)};
+    cluster.tensor_products.push_back(Product{.blocks = blocks,
+                                              .to = u32(w.address(in.operands[0], l)),
+                                              .format = format,
+                                              .a = w.address(in.operands[1], l),
+                                              .b = w[in.reg(2)][l],
+                                              .of_a = element_of(kind, format >> 7 & 7),
+                                              .of_b = element_of(kind, format >> 10 & 7),
+                                              .is_a_in_tensor_memory = in.operands[1].is_address,
+                                              .adds = w.holds(in.operands.back(), l),
+                                              .as_integers = kind == "i8"});
+    ++progress;
+  });
+}
+
+// The mbarrier gets an arrival once the products so far have finished.
+Action commit(const Instruction& in) {
+  return each_lane([&in, is_multicast = in.has("multicast::cluster")](Warp& w, int l) {
+    const u32 barrier = w.address(in.operands[0], l);
+    const Mask receivers = is_multicast ? u16(w[in.reg(1)][l]) : 1u << rank_of(barrier);
+    Cluster& cluster = *w.block->cluster;
+    cluster.tensor_products.push_back([=, &cluster] {
+      for (int rank : SetBits{receivers})
+        Mbarrier::at(cluster.block_of_rank(rank), barrier).arrive();
+    });
+    ++progress;
+  });
+}
+
+}  // namespace
+
+Action decode_tcgen05(const Instruction& in) {
+  const string& verb = in.words[1];
+  if (verb == "alloc" || verb == "dealloc") return allocation(in);
+  if (verb == "ld" || verb == "st") return load_or_store(in);
+  if (verb == "mma") return product(in);
+  if (verb == "commit") return commit(in);
+  return no_effect;  // fences, and waits for loads and stores, which have finished at once
+}
+
+}  // namespace gpusim

@@ -4,6 +4,7 @@ import torch
 import blockfp8
 from blockfp8.backends.cpu import Cpu
 from blockfp8.backends.selection import local_devices
+from blockfp8.ops import quantization
 from tests import oracle
 from tests.targets import same_bits
 
@@ -48,6 +49,32 @@ def test_the_cpus_kernels_for_whole_matrices(block, shape):
     real = oracle.rounded(x, block)
     assert same_bits(Cpu.dequantize_matrix(got, torch.bfloat16), real.float().bfloat16())
     assert Cpu.rounding_error(x, got) == pytest.approx(oracle.error(real, x.double()), abs=1e-6)
+
+
+@pytest.mark.parametrize("shape", [(7, 130, 200), (2, 2, 300, 900)], ids=str)
+def test_a_stack_goes_through_in_pieces(shape, monkeypatch):
+    monkeypatch.setattr(quantization, "PIECE_ELEMENTS", 60_000)
+    x = torch.randn(shape).bfloat16()
+    with torch.profiler.profile(profile_memory=True) as profile:
+        got = blockfp8.quantize(x)
+    assert max(event.self_cpu_memory_usage for event in profile.events()) < 2 * x.nbytes
+    for values, scales, matrix in zip(
+        *(each.flatten(0, -3) for each in (got.values, got.scales, x)), strict=True
+    ):
+        assert all(map(same_bits, (values, scales), oracle.quantize(matrix, (128, 128))))
+
+
+@each_block
+@pytest.mark.parametrize("dtype", oracle.TOLERANCE, ids=str)
+@pytest.mark.parametrize("pow2", [False, True])
+def test_a_dtypes_largest_values_stay_finite(block, dtype, pow2):
+    x = oracle.uneven(130, 200, dtype)
+    x[129, -3:] = torch.tensor([1, -1, 0.5], dtype=torch.float64) * torch.finfo(dtype).max
+    x[0, 0] = 256  # the same code under a smaller scale
+    got = blockfp8.quantize(x, block, pow2)
+    assert torch.allclose(got.dequantize().to(dtype)[129, -3:], x[129, -3:], rtol=0.07)
+    changed = got.values.view(torch.uint8) != oracle.quantize(x, block, pow2)[0]
+    assert changed.nonzero().tolist() == [[129, 197], [129, 198]] * pow2
 
 
 def test_the_input_is_left_alone():

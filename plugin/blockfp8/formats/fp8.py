@@ -19,6 +19,7 @@ FP8 = torch.float8_e4m3fn
 REAL_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 MAX_VALUE = 448.0
 MIN_AMAX = 1e-10
+_CODE_OF_256 = 0x78
 
 # Experts compute down(activation(gate(x)) * up(x)).
 GATE_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -76,6 +77,22 @@ def quantize(x: Tensor, block: Block, pow2: bool) -> FP8Tensor:
         scales = _round_up_to_power_of_two(scales)
     values = (blocks / scales[..., None, :, None]).clamp_(-MAX_VALUE, MAX_VALUE)
     return FP8Tensor(_from_blocks(values, x.shape).to(FP8).contiguous(), scales, block)
+
+
+def keep_finite(quantized: FP8Tensor, dtype: torch.dtype) -> None:
+    """Under scales that are powers of two, rounds down the values that left the range of `dtype`.
+
+    Such a value was rounded up to the power of two just past that range, and so its code is 256.
+    """
+    overflows = quantized.scales * 256 > torch.finfo(dtype).max
+    if overflows.is_cpu and not overflows.any():  # to ask a GPU would make the host wait
+        return
+    shape = quantized.shape
+    for axis, size in zip((-2, -1), block_extent(shape, quantized.block), strict=True):
+        blocks = torch.arange(shape[axis], device=quantized.device) // size
+        overflows = overflows.index_select(axis, blocks)
+    codes = quantized.values.view(torch.uint8)
+    codes -= (overflows & (codes & 0x7F == _CODE_OF_256)).view(torch.uint8)
 
 
 class _Fp8(Format):

@@ -17,28 +17,45 @@ from blockfp8.formats.fp8 import (
 )
 from blockfp8.formats.q3k import Q3KTensor
 
+# The definition takes several times the memory of its input, so a stack goes through in pieces.
+PIECE_ELEMENTS = 1 << 18
+
 
 # torch.compile would fuse the definition's steps and could round them otherwise.
 @torch.library.custom_op("blockfp8::quantize", mutates_args=())
 def _quantize(x: Tensor, height: int, width: int, pow2: bool) -> tuple[Tensor, Tensor]:
     block = height, width
-    has_kernels = block in (ACTIVATION_BLOCK, TENSOR_BLOCK) or (x.is_cpu and x.dim() == 2)
-    if has_kernels and x.numel():
+    quantized = FP8Tensor(*_values_and_scales(x, block, pow2), block)
+    if pow2:
+        fp8.keep_finite(quantized, x.dtype)
+    return quantized.values, quantized.scales
+
+
+def _values_and_scales(x: Tensor, block: Block, pow2: bool) -> tuple[Tensor, Tensor]:
+    grid = fp8.grid_shape(x.shape, block)
+    if block in (ACTIVATION_BLOCK, TENSOR_BLOCK) and x.numel():
         backend = choose(x.device, WEIGHT_BLOCK, x.dtype, name=None).backend
-        grid = fp8.grid_shape(x.shape, block)
         if block == ACTIVATION_BLOCK:
             rows = x.flatten(0, -2)
             codes, scales = backend.ops.quantize(rows, 0, pow2)
             values = codes[:, : x.shape[-1]].contiguous().view(FP8).view(x.shape)
             return values, scales[:, : len(rows)].T.contiguous().view(grid)
-        if block == TENSOR_BLOCK:
-            rows = x.contiguous().view(-1, x.shape[-2] * x.shape[-1])
-            codes, scales = backend.ops.quantize_rows(rows, pow2)
-            return codes.view(FP8).view(x.shape), scales.view(grid)
-        if isinstance(backend, Cpu):
-            return backend.quantize_matrix(x, block, pow2)
-    quantized = fp8.quantize(x, block, pow2)
-    return quantized.values, quantized.scales.contiguous()
+        rows = x.contiguous().view(-1, x.shape[-2] * x.shape[-1])
+        codes, scales = backend.ops.quantize_rows(rows, pow2)
+        return codes.view(FP8).view(x.shape), scales.view(grid)
+
+    if x.dim() == 2 and x.is_cpu and x.numel() and not Cpu().load():
+        return Cpu.quantize_matrix(x, block, pow2)
+    if x.dim() == 2 or x.numel() <= PIECE_ELEMENTS:
+        quantized = fp8.quantize(x, block, pow2)
+        return quantized.values, quantized.scales.contiguous()
+
+    values, scales = x.new_empty(x.shape, dtype=FP8), x.new_empty(grid, dtype=torch.float32)
+    step = PIECE_ELEMENTS // x[0].numel()
+    for first in range(0, len(x), step or 1):
+        piece = slice(first, first + step) if step else first
+        values[piece], scales[piece] = _values_and_scales(x[piece], block, pow2)
+    return values, scales
 
 
 @_quantize.register_fake

@@ -17,9 +17,7 @@ def check_input(
     if not x.ndim or x.shape[-1] != features:
         raise ValueError(f"x must be [..., {features}], not {list(x.shape)}")
     if x.device != device:
-        raise ValueError(
-            f"x is on {x.device}, but this layer stays on {device}, where its weight was"
-        )
+        raise ValueError(f"x is on {x.device}, but this layer is on {device}")
 
 
 def check_weight(name: str, weight: Quantized, axes: int) -> None:

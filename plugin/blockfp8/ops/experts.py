@@ -1,15 +1,16 @@
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor, nn
-from torch.nn.functional import pad
+from torch import Tensor
 
 from blockfp8.backends.base import Backend, Packed
-from blockfp8.backends.selection import choose_for_dtypes
 from blockfp8.formats import Quantized, format_of
-from blockfp8.formats.fp8 import GATE_ACTIVATIONS, GROUP, REAL_DTYPES, check_tensor
+from blockfp8.formats.fp8 import GATE_ACTIVATIONS, GROUP, REAL_DTYPES, ceil_div, check_tensor
 from blockfp8.ops.arguments import check_input, check_weight
-from blockfp8.ops.packing import regrid
+from blockfp8.ops.inference import without_gradient
+from blockfp8.ops.layer import PackedLayer
+from blockfp8.ops.unpacking import cut_out
 
 # The most scratch memory that a call takes. Longer batches run in chunks.
 SCRATCH_BYTES = 1 << 30
@@ -64,10 +65,11 @@ def scratch_bytes_per_route(
     return inputs * backend.scratch_bytes_per_activation + results * dtype.itemsize
 
 
-class Experts(nn.Module):
+class Experts(PackedLayer):
     """`Σ weight · down(activation(gate(x)) * up(x))` over each token's experts, for inference.
 
-    Like `Linear`, it stays on its weights' device and keeps them out of `state_dict`.
+    It keeps a copy of the weights. Its state is `gate_proj`, `up_proj` and `down_proj`, for FP8
+    each with its `_scale_inv`.
 
     Args:
         gate, up: Stacks [experts, width, hidden], in one format and blocks of one size.
@@ -87,20 +89,18 @@ class Experts(nn.Module):
         pow2: bool = False,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__()
         _check_arguments(gate, up, down, activation)
+        self.activation, self.pow2 = activation, pow2
+        super().__init__({"gate_proj": gate, "up_proj": up, "down_proj": down}, backend, dtype)
         self.num_experts, self.width, self.hidden_size = gate.shape
-        self.device = gate.device
-        gate_up, down = _join(regrid(gate), regrid(up)), regrid(down)
-        finest = min(gate_up.block, down.block)
-        best, self._backends = choose_for_dtypes(self.device, finest, dtype, backend)
-        self.backend = best.name
-        self.gate_up, self.down = best.pack(gate_up), best.pack(down)
-        self.activation = activation
-        self._recipes = {
-            each: ExpertsRecipe.of(runner, each, self.gate_up, self.down, activation, pow2)
-            for each, runner in self._backends.items()
-        }
+
+    @property
+    def gate_up(self) -> Packed:
+        return self._packed[0]
+
+    @property
+    def down(self) -> Packed:
+        return self._packed[1]
 
     def forward(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
         """`x` is [..., hidden]; the others are [..., top_k]. An id of -1 is skipped.
@@ -120,10 +120,35 @@ class Experts(nn.Module):
                 raise ValueError(f"{name} is on {routing.device}, but x is on {self.device}")
         if topk_ids.dtype == torch.int64:  # so that narrowing cannot make a bad id a good one
             topk_ids = topk_ids.clamp(-2, self.num_experts)
-        rows, ids, weights = (each[None].flatten(0, -2) for each in (x, topk_ids, topk_weights))
+        rows, ids, weights = (t.detach()[None].flatten(0, -2) for t in (x, topk_ids, topk_weights))
         recipe, backend = self._recipes[x.dtype], self._backends[x.dtype]
         y = recipe.run(backend, rows, ids, weights, *self.gate_up, *self.down)
-        return y.reshape(x.shape)
+        return without_gradient(y.reshape(x.shape), x, topk_weights)
+
+    def _pack(self, weights: Mapping[str, Quantized]) -> None:
+        super()._pack(weights)
+        self._recipes = {
+            dtype: ExpertsRecipe.of(
+                backend, dtype, self.gate_up, self.down, self.activation, self.pow2
+            )
+            for dtype, backend in self._backends.items()
+        }
+
+    def _join(self, weights: Mapping[str, Quantized]) -> list[Quantized]:
+        """The gate's rows, then up's, each padded to whole blocks."""
+        gate, up = weights["gate_proj"], weights["up_proj"]
+        if gate.block != up.block:
+            raise ValueError(f"gate is in blocks of {gate.block}, but up in blocks of {up.block}")
+        format, rows = format_of(gate.block), ceil_div(gate.shape[1], GROUP) * GROUP
+        codes, scales = zip(format.split(gate), format.split(up), strict=True)
+        halves = _in_halves(codes, rows), _in_halves(scales, rows // gate.block[0])
+        return [format.join(*halves, gate.block), weights["down_proj"]]
+
+    def _split(self, joined: list[Packed]) -> dict[str, Quantized]:
+        gate_up, down = joined
+        up = Packed(*(each[:, each.shape[1] // 2 :] for each in gate_up))
+        parts = {"gate_proj": gate_up, "up_proj": up, "down_proj": down}
+        return {name: cut_out(rows, *self._forms[name]) for name, rows in parts.items()}
 
     def extra_repr(self) -> str:
         return (
@@ -132,16 +157,12 @@ class Experts(nn.Module):
         )
 
 
-def _join(gate: Quantized, up: Quantized) -> Quantized:
-    """The gate's rows, then up's, each padded to whole blocks."""
-    if gate.block != up.block:
-        raise ValueError(f"gate is in blocks of {gate.block}, but up in blocks of {up.block}")
-    rows = (0, 0, 0, -gate.shape[1] % GROUP)
-    format = format_of(gate.block)
-    parts = [format.split(part) for part in (gate, up)]
-    codes = [pad(each, rows) for each, _ in parts]
-    scales = [pad(each, rows) if gate.block[0] == 1 else each for _, each in parts]
-    return format.join(torch.cat(codes, dim=1), torch.cat(scales, dim=1), gate.block)
+def _in_halves(pair: tuple[Tensor, ...], rows: int) -> Tensor:
+    """Not by `cat`, which under autocast refuses Q3_K's float16 scales."""
+    experts, own_rows, columns = pair[0].shape
+    joined = pair[0].new_zeros((experts, 2, rows, columns))
+    joined[:, 0, :own_rows], joined[:, 1, :own_rows] = pair
+    return joined.flatten(1, 2)
 
 
 def _check_arguments(gate: Quantized, up: Quantized, down: Quantized, activation: str) -> None:

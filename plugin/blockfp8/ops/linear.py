@@ -1,18 +1,22 @@
-import torch
-from torch import Tensor, nn
+from collections.abc import Mapping
 
-from blockfp8.backends.selection import choose_for_dtypes
+import torch
+from torch import Tensor
+
+from blockfp8.backends.base import Packed
 from blockfp8.formats import Quantized
 from blockfp8.formats.fp8 import REAL_DTYPES, check_tensor
 from blockfp8.ops.arguments import check_input, check_weight
-from blockfp8.ops.packing import Placement, regrid
+from blockfp8.ops.inference import without_gradient
+from blockfp8.ops.layer import PackedLayer
+from blockfp8.ops.packing import Placement
+from blockfp8.ops.unpacking import cut_out
 
 
-class Linear(nn.Module):
+class Linear(PackedLayer):
     """`x @ weight.T + bias` for inference, with `x` quantized in groups on the fly.
 
-    The weight is packed for a backend on its own device, and the layer stays there. The packing
-    is no storage format, so it is not in `state_dict`: save the weight's own tensors.
+    It keeps a copy of the weight. Its state is `weight`, for FP8 `weight_scale_inv`, and `bias`.
 
     Args:
         weight: A matrix [out_features, in_features].
@@ -21,6 +25,8 @@ class Linear(nn.Module):
         dtype: The only dtype that `x` will have. By default it may have any of bfloat16, float16
             and float32, and `self.backend` names the backend that serves bfloat16.
     """
+
+    bias: Tensor | None
 
     def __init__(
         self,
@@ -31,29 +37,34 @@ class Linear(nn.Module):
         pow2: bool = False,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__()
         check_weight("weight", weight, axes=2)
         if bias is not None:
             _check_bias(bias, weight)
-        weight, device = regrid(weight), weight.device
-        best, self._backends = choose_for_dtypes(device, weight.block, dtype, backend)
+        super().__init__({"weight": weight}, backend, dtype)
         self.out_features, self.in_features = weight.shape
-        self.backend = best.name
         self.pow2 = pow2
         self._placement = Placement(lead=0, outputs=((0, self.out_features),))
-        # Not buffers, so that casting the module, as in `model.half()`, cannot round the scales.
-        self.packed = best.pack(weight)
-        self.bias = None if bias is None else bias.detach()
-        self.device = device
+        self.register_buffer("bias", None if bias is None else bias.detach().clone())
+
+    @property
+    def packed(self) -> Packed:
+        return self._packed[0]
 
     def forward(self, x: Tensor) -> Tensor:
         check_input(x, self._backends, self.in_features, self.device)
-        if not self.in_features:
+        if self.in_features:
+            backend = self._backends[x.dtype]
+            y = self._placement.multiply(backend, x.detach(), self.packed, self.bias, self.pow2)
+        else:
             y = x.new_zeros((*x.shape[:-1], self.out_features))
-            return y if self.bias is None else y.add_(self.bias)
-        return self._placement.multiply(
-            self._backends[x.dtype], x, self.packed, self.bias, self.pow2
-        )
+            y = y if self.bias is None else y.add_(self.bias)
+        return without_gradient(y, x)
+
+    def _join(self, weights: Mapping[str, Quantized]) -> list[Quantized]:
+        return [weights["weight"]]
+
+    def _split(self, joined: list[Packed]) -> dict[str, Quantized]:
+        return {"weight": cut_out(joined[0], *self._forms["weight"])}
 
     def extra_repr(self) -> str:
         return (

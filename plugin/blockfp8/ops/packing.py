@@ -33,7 +33,9 @@ class Placement:
         rows = x if is_flat else x.reshape(-1, x.shape[-1])
         y = backend.ops.linear(rows, codes, scales, self.lead, pow2)
         if self.outputs != ((0, codes.shape[0]),):
-            y = torch.cat([y[:, start:end] for start, end in self.outputs], dim=1)
+            runs = [y[:, start:end] for start, end in self.outputs]
+            # Under autocast, `cat` refuses the 16-bit dtype that is not autocast's own.
+            y = torch.cat(runs, dim=1) if runs[1:] else runs[0].contiguous()
         if bias is not None:
             y = y.add_(bias)
         return y if is_flat else y.view(*x.shape[:-1], y.shape[1])

@@ -1,14 +1,11 @@
 import json
-import resource
-import signal
-import subprocess
-import sys
-import time
 
 import pytest
 import torch
 
-from blockfp8.checkpoint.convert import writer
+from blockfp8.checkpoint.convert import steps, writer
+from blockfp8.checkpoint.errors import CheckpointError
+from blockfp8.checkpoint.inspection import inspect_model
 from tests import oracle
 from tests.checkpoint.forms import (
     FORMS,
@@ -37,7 +34,7 @@ UP = "model.layers.1.mlp.up_proj.weight"
 )
 def test_from_bf16(source, out, monkeypatch, format, suffix, options, block):
     monkeypatch.setattr(writer, "SHARD_BYTES", 200_000)
-    reals = toy_folder(source)
+    reals = toy_folder(source, width=384)
     printed = convert(source, out, format, *options, "--ignore", "layers.0.*.o_proj")
     written, errors = read_tensors(out), {}
     index = json.loads((out / "model.safetensors.index.json").read_text())
@@ -53,14 +50,15 @@ def test_from_bf16(source, out, monkeypatch, format, suffix, options, block):
     assert not written
     worst = max(errors, key=errors.get)
     assert f"Worst error: {errors[worst]:.2%}, in {worst}" in printed
-    assert ("off the 128 grid" in printed) == (block == (128, 128))
+    assert "Weight matrices: 13 in FP8 (" in printed and "), 5 in BF16." in printed
+    assert read_config(out)["quantization_config"]["quant_method"] == format
     assert ("scale_fmt" in read_config(out)["quantization_config"]) == ("--pow2" in options)
 
 
 @pytest.mark.parametrize("name", FORMS)
 def test_from_each_dialect_no_value_and_no_scale_changes(tmp_path, source, name):
     form = FORMS[name]
-    reals, stored = toy_folder(source, form), read_tensors(source)
+    reals, stored = toy_folder(source, form, width=384), read_tensors(source)
     scales = stored[UP.replace("weight", form.scale_name)]
     scales = scales.view(torch.float8_e8m0fnu) if scales.dtype == torch.uint8 else scales
     steps = [("compressed-tensors", "_scale")] + [("fp8", "_scale_inv")] * (form.block != (1, -1))
@@ -82,8 +80,11 @@ def test_from_each_dialect_no_value_and_no_scale_changes(tmp_path, source, name)
 
 
 def test_one_scale_a_tensor_can_be_repeated_over_blocks(source, out):
-    toy_folder(source, FORMS["ministral"])
+    toy_folder(source, FORMS["ministral"], width=384)
     convert(source, out, "fp8", "--block", "128x128")
+    config = read_config(out)["quantization_config"]
+    assert (config["quant_method"], config["activation_scheme"]) == ("fp8", "dynamic")
+    assert not any("activation_scale" in name for name in read_tensors(out))
     scale = f"{UP}_scale_inv"
     assert torch.equal(read_tensors(out)[scale], read_tensors(source)[scale].expand(3, 2))
 
@@ -122,6 +123,7 @@ def test_only_the_kv_caches_scales_are_dropped_or_renamed(source, out, tmp_path)
 @pytest.mark.parametrize("width", [128, 256])  # with either, one stack's matrices are square
 def test_stacks_are_taken_apart_whichever_way_they_lie(source, out, width, is_transposed):
     toy_folder(source, layers=0)
+    edit_config(source, model_type="qwen3_moe")
     experts = "model.layers.0.mlp.experts"
     stacks = {
         "gate_up_proj": torch.randn(2, 2 * width, 256),
@@ -147,7 +149,7 @@ def test_one_scale_for_a_whole_stack_converts_to_bf16(source, out):
     ("format", "dtype"), [("fp8", FP8), ("compressed-tensors", torch.bfloat16)]
 )
 def test_llama_4s_queries_get_only_scales_that_vllm_can_load(source, out, format, dtype):
-    toy_folder(source)
+    toy_folder(source, width=768)
     edit_config(source, model_type="llama4_text")
     convert(source, out, format)
     assert read_tensors(out)["model.layers.0.self_attn.q_proj.weight"].dtype == dtype
@@ -193,95 +195,154 @@ def test_ignore_cannot_split_a_layers_experts_and_a_typo_is_refused(source, out)
     assert read_tensors(out)[names[0]].dtype == torch.float32 and read_tensors(out)[UP].dtype == FP8
 
 
-def test_side_files_come_along_but_no_other_weights_and_nothing_from_outside(source, out):
+def test_only_layers_that_fp8_applies_to_can_be_kept_in_it(source, out):
     toy_folder(source)
-    edit_config(source, note="Grüße \ud800")
-    for name in "tokenizer.json", "templates/chat.jinja", ".git/config", "pytorch_model.bin":
-        (source / name).parent.mkdir(exist_ok=True)
-        (source / name).write_bytes(b"\xef\xbb\xbf[bold]\r\n")
-    (source.parent / "secret").touch()
-    (source / "vocab.txt").symlink_to("../secret")
-    printed = convert(source, out, "fp8")
-    assert "pytorch_model.bin" in printed and "vocab.txt is a link that leaves" in printed
-    written = {str(file.relative_to(out)) for file in out.rglob("*.*")}
-    assert written == {"config.json", "model.safetensors", "tokenizer.json", "templates/chat.jinja"}
-    assert (out / "tokenizer.json").read_bytes() == (source / "tokenizer.json").read_bytes()
-    assert "Grüße" in (out / "config.json").read_text() and read_config(out)["note"][-1] == "\ud800"
+    assert "--keep-fp8 'lm_head' names no" in refusal(source, out, "q3k", "--keep-fp8", "lm_head")
+    edit_tensors(source, {"lm_head.weight": None})
+    convert(source, out, "fp8", "--ignore", "lm_head")  # which a tied model has no tensor for
 
 
-def test_it_never_overwrites(source, out):
-    toy_folder(source)
-    out.mkdir()
-    convert(source, out, "fp8")  # an empty folder holds nothing to lose
-    before = (out / "model.safetensors").read_bytes()
-    for taken in out, source, out / "model.safetensors":
-        assert "never overwrites" in convert(source, taken, "bf16", exit_code=1)
-    assert (out / "model.safetensors").read_bytes() == before
-
-
-def start(source, out, **options):
-    command = [sys.executable, "-m", "blockfp8", "convert", source, out, "--format", "fp8"]
-    return subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **options)
-
-
-def large_folder(folder, layers):
-    """Its weights are holes in a file: 8 MiB of zeros each."""
-    toy_folder(folder, layers=0)
-    size = 2 * 2048 * 2048
-    entries = {
-        f"model.layers.{layer}.mlp.up_proj.weight": {
-            "dtype": "BF16",
-            "shape": [2048, 2048],
-            "data_offsets": [layer * size, (layer + 1) * size],
-        }
-        for layer in range(layers)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+def test_bf16_leaves_no_other_real_numbers(source, out, dtype, monkeypatch):
+    monkeypatch.setattr(steps, "COPY_BYTES", 40_000)
+    reals = {name: torch.randn(t.shape).to(dtype) for name, t in toy_folder(source).items()}
+    exact = {
+        "model.layers.0.mlp.gate.e_score_correction_bias": torch.rand(4),
+        "ids": torch.arange(3).int(),
     }
-    header = json.dumps(entries).encode()
-    with (folder / "model.safetensors").open("wb") as file:
-        file.write(len(header).to_bytes(8, "little") + header)
-        file.truncate(file.tell() + layers * size)
+    mask = torch.tensor([torch.finfo(torch.float32).min, -torch.inf])
+    edit_tensors(source, reals | exact)
+    name = str(dtype).removeprefix("torch.")
+    edit_config(source, dtype=name, vision_config={"torch_dtype": name})
+    worst = max(oracle.error(real.bfloat16(), real.double()) for real in reals.values())
+    assert f"Worst error: {worst:.2%}" in convert(source, out, "bf16")
+    written, want = read_tensors(out), {n: real.bfloat16() for n, real in reals.items()} | exact
+    assert all(written[n].dtype == t.dtype and same_bits(written[n], t) for n, t in want.items())
+    assert name not in (out / "config.json").read_text().replace("bfloat16", "")
+
+    edit_tensors(source, {"mask": mask})
+    convert(source, out / "again", "bf16")
+    assert read_tensors(out / "again")["mask"].isfinite().tolist() == [True, False]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
-def test_an_interruption_leaves_nothing_that_looks_complete(source, out, ending):
-    large_folder(source, layers=400)
-    process = start(source, out, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
-    while not any(out.parent.glob("out.partial-*/*.safetensors")):
-        assert process.poll() is None, process.stderr.read()
-        time.sleep(0.01)
-    process.send_signal(ending)
-    assert "Traceback" not in process.communicate()[1] and process.returncode
-    assert not out.exists() and not any(out.parent.glob("out*/config.json"))
+def test_float16s_largest_weight_stays_finite_under_pow2(source, out):
+    weight = toy_folder(source)[UP].half()
+    weight[0, 0] = 65504
+    edit_tensors(source, {UP: weight})
+    convert(source, out, "fp8", "--pow2")
+    written = read_tensors(out)
+    assert written[UP][0, 0].float() * written[f"{UP}_scale_inv"][0, 0] == 61440
+
+
+EXPERTS = "model.layers.0.mlp.experts"
+
+
+@pytest.mark.parametrize(
+    ("shapes", "message"),
+    [
+        ({"gate_up_proj": (2, 8, 8), "down_proj": (2, 4, 8), "down_proj_bias": (2, 8)}, "a bias"),
+        ({"0.up_proj.weight": (4, 8), "0.down_proj.weight": (8, 4)}, "no gate"),
+    ],
+)
+def test_experts_that_cannot_run_are_refused_here_as_by_inspect(source, out, shapes, message):
     toy_folder(source)
-    assert ("is unfinished" in convert(source, out, "fp8")) == (ending == signal.SIGKILL)
+    edit_tensors(source, {f"{EXPERTS}.{name}": torch.ones(shape) for name, shape in shapes.items()})
+    assert f"{EXPERTS} have {message}" in refusal(source, out, "fp8")
+    with pytest.raises(CheckpointError, match=message):
+        inspect_model(str(source), 1)
+    convert(source, out, "fp8", "--ignore", "experts")
 
 
-@pytest.mark.slow
-def test_a_write_that_fails_leaves_nothing(source, out):
-    large_folder(source, layers=2)
-    limit = (5 << 20,) * 2
-    process = start(
-        source, out, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, limit)
+def test_experts_in_an_unknown_layout_are_not_passed_over(source, out):
+    toy_folder(source)
+    edit_tensors(source, {f"{EXPERTS}.fc1.weight": torch.ones(2, 4, 4)})
+    assert "fc1.weight holds experts in a layout" in refusal(source, out, "fp8")
+
+
+def test_a_bf16_deepseek_v4_is_not_sent_to_its_bf16_model(source, out):
+    toy_folder(source)
+    for changes in {"model_type": "deepseek_v4"}, {"expert_dtype": "fp4"}:
+        edit_config(source, **changes)
+        message = refusal(source, out, "fp8")
+        assert "without --quantization blockfp8" in message and "BF16" not in message
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gpt2", "falcon"])
+def test_it_quantizes_what_inspect_foresees(source, out, model_type):
+    toy_folder(source)
+    others = ["score", "h.0.attn.c_attn", "h.0.query_key_value", "visual.blocks.0.fc"]
+    edit_tensors(source, {f"{name}.weight": torch.ones(384, 128) for name in others})
+    edit_config(source, model_type=model_type)
+    convert(source, out, "fp8")
+    before, after = (
+        {
+            m
+            for each in inspect_model(str(folder), 1).layers
+            if "FP8" in each.served
+            for m in each.modules
+        }
+        for folder in (source, out)
     )
-    assert "error: [Errno 27] File too large" in process.communicate()[1]
-    assert process.returncode == 1 and list(out.parent.iterdir()) == [source]
+    assert before == after and before & set(others) == set(others[1:3])
 
 
-@pytest.mark.slow
-def test_memory_is_flat_at_ten_times_the_size(source, tmp_path):
-    peaks = []
-    for layers in 10, 100:
-        large_folder(source, layers)
-        command = [sys.executable, "-c", PEAK, "convert", source, tmp_path / str(layers)]
-        result = subprocess.run([*command, "--format", "fp8"], capture_output=True, check=True)
-        peaks.append(int(result.stdout.split()[-2]))
-    assert peaks[1] - peaks[0] < 100 << 10  # KiB, for 720 MiB more of weights
+def label(folder):
+    return read_config(folder)["quantization_config"]["quant_method"]
 
 
-PEAK = """
-import atexit, re
-atexit.register(lambda: print(re.search("VmHWM.*", open("/proc/self/status").read())[0]))
-from blockfp8.cli import app
-app()
-"""
+@pytest.mark.parametrize(
+    ("format", "odd", "spared"),
+    [
+        ("fp8", "v", "qkv"),
+        ("compressed-tensors", "k", "qkv"),
+        ("compressed-tensors", "v", ""),
+        ("fp8", "o", "o"),
+    ],
+)
+def test_a_few_layers_that_others_would_misread_stay_unquantized(source, out, format, odd, spared):
+    toy_folder(source, width=384)
+    attention = "model.layers.0.self_attn"
+    edit_tensors(source, {f"{attention}.{odd}_proj.weight": torch.ones(192, 256)})
+    assert ("They stay unquantized" in convert(source, out, format)) == bool(spared)
+    written = read_tensors(out)
+    plain = {name for name in written if is_projection(name) and written[name].dtype != FP8}
+    assert label(out) == format and plain == {f"{attention}.{x}_proj.weight" for x in spared}
+
+
+@pytest.mark.parametrize(
+    ("form", "width"),
+    [(None, 320), ("deepseek", 320), ("compressed-tensors, old string, weight only", 384)],
+)
+def test_what_others_would_misread_gets_our_label(source, out, form, width):
+    toy_folder(source, FORMS.get(form), width=width)
+    assert "labelled blockfp8" in convert(source, out, "fp8")
+    found, before = (inspect_model(str(folder), 1) for folder in (out, source))
+    assert label(out) == "blockfp8" and read_tensors(out)[UP].dtype == FP8
+    assert found.scheme.activations == (before.scheme.activations if form else "1x128")
+
+
+def test_reordered_weights_cannot_be_given_blocks(source, out):
+    toy_folder(source)
+    edit_tensors(source, {"h.0.c_fc.weight": torch.ones(128, 128)})
+    edit_config(source, model_type="gpt2")
+    assert "only one scale" in refusal(source, out, "fp8", "--block", "128x128")
+
+
+def test_a_folder_off_the_grid_from_the_first_release_still_opens(source, out):
+    config = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic"}
+    config |= {"weight_block_size": [128, 128], "modules_to_not_convert": ["lm_head"]}
+    reals = toy_folder(source, Form(config))
+    stack = "model.layers.0.block_sparse_moe.output_linear.weight"
+    stored, reals[stack] = Form().quantize(stack, torch.randn(128, 128))
+    edit_tensors(source, {name: tensor[None] for name, tensor in stored.items()})
+    assert (
+        sum(
+            len(each.modules)
+            for each in inspect_model(str(source), 1).layers
+            if "FP8" in each.served
+        )
+        == 15
+    )
+    convert(source, out, "bf16")
+    written = read_tensors(out)
+    assert all(same_bits(written[name].squeeze(0), real.bfloat16()) for name, real in reals.items())

@@ -150,6 +150,7 @@ def test_missing_shards_and_tensors(folder):
 def test_nothing_outside_the_folder_is_read(folder):
     outside = folder.parent / "other.safetensors"
     os.link(folder / "model.safetensors", outside)
+    (folder / "model.safetensors").rename(folder / "shard.safetensors")
     for entry in "../other.safetensors", str(outside):
         write_index(folder, entry)
         assert "outside the model's folder" in refusal(folder)

@@ -84,6 +84,7 @@ def dequantized_model(folder, reals):
 
     config = read_config(folder)
     config.pop("quantization_config", None)
+    config.pop("transformers_weights", None)
     with TemporaryDirectory() as plain:
         Path(plain, "config.json").write_text(json.dumps(config))
         save_file({n: t.clone() for n, t in reals.items()}, Path(plain, "model.safetensors"))

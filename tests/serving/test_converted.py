@@ -4,10 +4,12 @@ import pytest
 import torch
 
 from blockfp8.checkpoint.convert import Conversion
+from blockfp8.checkpoint.convert.readers import READ_EXPERT_BY_EXPERT
 from blockfp8.checkpoint.convert.target import Request
 from blockfp8.checkpoint.inspection import inspect_model
 from tests import oracle
 from tests.checkpoint.forms import FORMS, is_projection, quantize_folder, read_config, read_tensors
+from tests.engine import VOCABULARY
 from tests.serving.models import dequantized_model, moe_model, random_model, simulate
 from tests.serving.served import assert_same_model, ours, weight_bytes
 
@@ -95,10 +97,95 @@ def test_deepseek_off_the_grid_is_served(tmp_path, format):
         assert_same_model(llm, simulate(model))
 
 
+def loss(folder):
+    from transformers import AutoModelForCausalLM
+
+    model, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    assert not report["missing_keys"] and not report["unexpected_keys"]
+    tokens = torch.arange(3, 131).view(4, -1)
+    return model(tokens, labels=tokens).loss.item()
+
+
+GRANITE = {"intermediate_size": 128, "num_local_experts": 4, "num_experts_per_tok": 2}
+WHOLE_BLOCKS = {"hidden_size": 256, "head_dim": 64, "intermediate_size": 256}
+
+
+@pytest.mark.parametrize("format", ["fp8", "compressed-tensors"])
+@pytest.mark.parametrize(
+    ("kind", "sizes", "is_read"),
+    [
+        ("llama", WHOLE_BLOCKS | {"intermediate_size": 512, "num_key_value_heads": 1}, True),
+        ("llama", {}, False),
+        ("granitemoe", WHOLE_BLOCKS | GRANITE | {"intermediate_size": 256}, False),
+    ],
+    ids=["a few layers off the grid", "all off the grid", "stacked experts"],
+)
+def test_transformers_gives_the_models_loss_or_refuses(tmp_path, format, kind, sizes, is_read):
+    random_model(kind, **sizes).bfloat16().save_pretrained(tmp_path)
+    out = convert(tmp_path, format)
+    if is_read:
+        assert loss(out) == pytest.approx(loss(tmp_path), rel=0.01)
+    else:
+        with pytest.raises(ValueError, match="only vLLM with the blockfp8 plugin reads this"):
+            loss(out)
+
+
+def test_stock_vllm_skips_the_layers_that_stay_unquantized(tmp_path):
+    from vllm.model_executor.layers.quantization.fp8 import Fp8Config
+    from vllm.model_executor.layers.quantization.utils.quant_utils import is_layer_skipped
+
+    random_model("llama", **WHOLE_BLOCKS).save_pretrained(tmp_path)
+    out = convert(tmp_path, "fp8", ignore=("0.self_attn.k_proj",))
+    skipped = Fp8Config.from_config(read_config(out)["quantization_config"]).ignored_layers
+    fused = {"qkv_proj": ["q_proj", "k_proj", "v_proj"]}  # it raises if only some are skipped
+    layers = [f"model.layers.{layer}.self_attn.qkv_proj" for layer in (0, 1)]
+    assert [is_layer_skipped(layer, skipped, fused) for layer in layers] == [True, False]
+
+
+def test_compressed_tensors_spares_a_tied_head_of_any_name(tmp_path):
+    from transformers import WhisperConfig, WhisperForConditionalGeneration
+
+    sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 128}
+    sizes = {
+        f"{side}_{key}": size for key, size in sizes.items() for side in ("encoder", "decoder")
+    }
+    WhisperForConditionalGeneration(WhisperConfig(d_model=128, **sizes)).save_pretrained(tmp_path)
+    out = convert(tmp_path, "compressed-tensors")
+    _, report = WhisperForConditionalGeneration.from_pretrained(out, output_loading_info=True)
+    assert not report["missing_keys"] and not report["unexpected_keys"]
+
+
+def test_transformers_joins_the_experts_of_the_models_that_we_say():
+    from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+
+    for model_type in READ_EXPERT_BY_EXPERT:
+        sources = [each.source_patterns for each in get_checkpoint_conversion_mapping(model_type)]
+        assert "mlp.experts.*.gate_proj.weight" in str(sources), model_type
+
+
+def test_gpt2_is_served_with_one_scale_a_tensor(tmp_path):
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    config = GPT2Config(
+        vocab_size=VOCABULARY, n_embd=192, n_layer=1, n_head=3, initializer_range=0.1
+    )
+    model = GPT2LMHeadModel(config).eval()
+    model.save_pretrained(tmp_path)
+    for name, layer in model.named_modules():
+        if ".c_" in name:
+            layer.weight.data = oracle.rounded(layer.weight.data, (-1, -1)).float()
+            layer.register_forward_pre_hook(
+                lambda _, x: oracle.rounded(x[0].flatten(0, -2), (1, 128)).float().view_as(x[0])
+            )
+    with ours(convert(tmp_path, "fp8")) as llm:
+        assert_same_model(llm, model)
+
+
 @pytest.mark.parametrize(("width", "stays_stacked"), [(128, True), (192, False)])
 def test_granites_stacked_experts_are_served(tmp_path, width, stays_stacked):
-    sizes = {"intermediate_size": width, "num_local_experts": 4, "num_experts_per_tok": 2}
-    model = random_model("granitemoe", num_hidden_layers=1, **sizes)
+    model = random_model(
+        "granitemoe", num_hidden_layers=1, **GRANITE | {"intermediate_size": width}
+    )
     model.model.layers[0].block_sparse_moe.router.weight.data.normal_(std=0.1)
     model.save_pretrained(tmp_path)
     out = convert(tmp_path, "fp8")

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError
 
 from blockfp8.checkpoint.errors import CheckpointError
-from blockfp8.checkpoint.scheme import Q3K_VERSION, Activations, Scheme
+from blockfp8.checkpoint.scheme import VERSION, Activations, Scheme
 from blockfp8.formats.fp8 import (
     ACTIVATION_BLOCK,
     CHANNEL_BLOCK,
@@ -16,10 +16,8 @@ from blockfp8.formats.fp8 import (
     Block,
 )
 
-INSTEAD = (
-    "Serve it without --quantization blockfp8, or give blockfp8 the BF16 model that it was made "
-    "from."
-)
+WITHOUT_US = "Serve it without --quantization blockfp8"
+INSTEAD = f"{WITHOUT_US}, or give blockfp8 the BF16 model that it was made from."
 
 _AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 _Block = tuple[Literal[1, 128], Literal[128]]
@@ -183,13 +181,31 @@ class _Mistral(_Reader):
 class _Q3K(_Reader):
     """Our own. It describes the layers that stayed FP8; Q3_K leaves nothing to choose."""
 
-    format: Literal["q3k"]
     weight_block_size: _Block
     scale_fmt: _ScaleFormat = None
 
     def scheme(self) -> Scheme:
         pow2, blocks = self.scale_fmt == "ue8m0", (self.weight_block_size,)
         return Scheme(pow2, self.skipped, blocks, dialect="q3k")
+
+
+class _OwnFp8(_Reader):
+    """Our own, for FP8 that other libraries would misread."""
+
+    weight_block_sizes: list[_Block | tuple[Literal[1, -1], Literal[-1]]] = Field(min_length=1)
+    activations: Activations
+    has_kv_cache_scales: bool = False
+    scale_fmt: _ScaleFormat = None
+
+    def scheme(self) -> Scheme:
+        return Scheme(
+            pow2=self.scale_fmt == "ue8m0",
+            skipped=self.skipped,
+            blocks=tuple(self.weight_block_sizes),
+            activations=self.activations,
+            has_kv_cache_scales=self.has_kv_cache_scales,
+            dialect="blockfp8",
+        )
 
 
 def read_scheme(config: object) -> Scheme:
@@ -211,14 +227,13 @@ def _reader_for(config: Mapping[Any, Any]) -> tuple[type[_Reader], Mapping[Any, 
         return _CompressedTensors, config
     if name == "blockfp8":
         found = config.get("format"), config.get("version")
-        if found != ("q3k", Q3K_VERSION) or type(found[1]) is not int:
+        if found not in [("q3k", VERSION), ("fp8", VERSION)] or type(found[1]) is not int:
             raise CheckpointError(
                 "this checkpoint's quantization_config has format={} and version={}. This blockfp8 "
-                "reads only version {} of q3k: upgrade it, or convert the model again.".format(
-                    *map(reprlib.repr, found), Q3K_VERSION
-                )
+                "reads only version {} of fp8 and q3k: upgrade it, or convert the model "
+                "again.".format(*map(reprlib.repr, found), VERSION)
             )
-        return _Q3K, config
+        return _Q3K if found[0] == "q3k" else _OwnFp8, config
     if not name or (isinstance(name, str) and name.startswith("modelopt")):
         if isinstance(nested := config.get("quantization"), Mapping):
             return _ModelOpt, nested

@@ -2,8 +2,9 @@
 
 import json
 import os
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
@@ -68,14 +69,20 @@ class Folder(Files):
     def __init__(self, root: Path) -> None:
         self.root = root.resolve()
         self.names = set()
-        for parent, folders, files in os.walk(self.root):
+        self.linked_folders: set[str] = set()  # neither these nor the unreadable are entered
+        self.unreadable_folders: set[str] = set()
+        for parent, folders, files in os.walk(self.root, onerror=self._note_unreadable):
             folders[:] = [name for name in folders if not name.startswith(".")]  # as .git
-            self.names.update(str(Path(parent, name).relative_to(self.root)) for name in files)
+            here = Path(parent).relative_to(self.root)
+            self.names.update(str(here / name) for name in files)
+            links = filter(os.path.islink, (Path(parent, name) for name in folders))
+            self.linked_folders.update(str(here / link.name) for link in links)
         # A snapshot in a Hub cache is made of links to its repository's blobs.
         blobs = [p.with_name("blobs") for p in self.root.parents if p.name == "snapshots"]
         cache = Path(huggingface_hub.constants.HF_HUB_CACHE)
         self._allowed = [self.root, *(folder.resolve() for folder in (cache, *blobs))]
         self._paths: dict[str, Path] = {}
+        self._versions: dict[str, tuple[int, ...]] = {}  # as each file was when first asked for
 
     def path(self, name: str) -> Path:
         if name not in self._paths:
@@ -87,6 +94,7 @@ class Folder(Files):
                 )
             if not path.is_file():
                 raise CheckpointError(f"{name} is missing, or is not a regular file")
+            self._versions[name] = _version(path)
             self._paths[name] = path
         return self._paths[name]
 
@@ -111,9 +119,39 @@ class Folder(Files):
         data = torch.empty(header.size, dtype=torch.uint8)
         with self.path(header.file).open("rb") as file:
             file.seek(header.start)
-            if file.readinto(data.numpy().data) != header.size:
-                raise CheckpointError(f"{header.file} was cut off while it was being read")
+            size = file.readinto(data.numpy().data)
+        self._require_unchanged(header.file)
+        if size != header.size:
+            raise CheckpointError(f"{header.file} was cut off while it was being read")
         return data.view(DTYPES[header.dtype]).view(header.shape)
+
+    def require_unchanged(self) -> None:
+        """Then all that was read belongs to one state of the folder."""
+        for name in self._versions:
+            self._require_unchanged(name)
+
+    def _require_unchanged(self, name: str) -> None:
+        if _version(self._paths[name]) != self._versions[name]:
+            raise CheckpointError(f"{name} was changed while the model was being read")
+
+    def _note_unreadable(self, error: OSError) -> None:
+        if Path(error.filename) == self.root:
+            raise error
+        self.unreadable_folders.add(str(Path(error.filename).relative_to(self.root)))
+
+
+class CachedSnapshot(Folder):
+    """What earlier downloads left of a repository that cannot be reached now."""
+
+    def __init__(self, root: Path, unreachable: NoHeaders) -> None:
+        super().__init__(root)
+        self._unreachable = unreachable
+
+    def require(self, part: str, names: re.Pattern[str]) -> None:
+        if not any(map(names.search, self.names)):
+            raise NoHeaders(
+                f"only part of the model was downloaded, without {part}, and {self._unreachable}"
+            )
 
 
 class Hub(Files):
@@ -121,7 +159,7 @@ class Hub(Files):
 
     def __init__(self, repository: str, revision: str | None) -> None:
         self.repository = repository
-        with self._reaching():
+        with _reaching(f"{repository} is not a folder, and the Hub does not give it"):
             info = huggingface_hub.model_info(
                 repository, revision=revision, files_metadata=True, timeout=30
             )
@@ -130,7 +168,7 @@ class Hub(Files):
         self.names = set(self._sizes)
 
     def path(self, name: str) -> Path:
-        with self._reaching():
+        with _reaching(f"the Hub does not give {name} of {self.repository}"):
             return Path(
                 huggingface_hub.hf_hub_download(self.repository, name, revision=self.revision)
             )
@@ -139,7 +177,7 @@ class Hub(Files):
         return self._sizes[name]
 
     def headers(self, shard: str) -> dict[str, Header]:
-        with self._reaching():
+        with _reaching(f"the Hub does not give {shard} of {self.repository}"):
             tensors = huggingface_hub.parse_safetensors_file_metadata(
                 self.repository, shard, revision=self.revision
             ).tensors
@@ -148,22 +186,19 @@ class Hub(Files):
             raise CheckpointError(f"{shard} is cut off")
         return headers
 
-    def download(self, names: set[str]) -> Folder:
-        with self._reaching():
-            snapshot = huggingface_hub.snapshot_download(
-                self.repository, revision=self.revision, allow_patterns=sorted(names)
-            )
-        return Folder(Path(snapshot))
+    def download(self, names: Iterable[str]) -> Folder:
+        """One by one, since the client's `snapshot_download` may settle for a part of them."""
+        [snapshot] = {self.path(name).parents[name.count("/")] for name in names}
+        return Folder(snapshot)
 
-    @contextmanager
-    def _reaching(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:  # the client's errors have no common base
-            cause = str(error).strip().partition("\n")[0]
-            raise NoHeaders(
-                f"{self.repository} is not a folder, and the Hub does not give it: {cause}"
-            ) from None
+
+@contextmanager
+def _reaching(failure: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the client's errors have no common base
+        cause = str(error).strip().partition("\n")[0]
+        raise NoHeaders(f"{failure}: {cause}") from None
 
 
 def find_files(model: str, revision: str | None = None) -> Files:
@@ -182,12 +217,19 @@ def find_files(model: str, revision: str | None = None) -> Files:
             )
         except (OSError, ValueError):
             raise unreachable from None
-        return Folder(Path(cached).parent)
+        snapshot = CachedSnapshot(Path(cached).parent, unreachable)
+        snapshot.require("safetensors weights", re.compile(r"\.safetensors$"))
+        return snapshot
 
 
 def leaves_folder(name: str) -> bool:
     path = PurePosixPath(name)
     return path.is_absolute() or ".." in path.parts
+
+
+def _version(path: Path) -> tuple[int, ...]:
+    status = path.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def _header(file: str, data_start: int, entry: dict[str, Any]) -> Header:

@@ -9,10 +9,10 @@ import torch
 
 from blockfp8.backends.base import Backend
 from blockfp8.backends.selection import foresee, local_devices
+from blockfp8.checkpoint.choice import choose_weights
 from blockfp8.checkpoint.files import Folder
 from blockfp8.checkpoint.memory import Footprint, rank_footprints
 from blockfp8.checkpoint.model import open_checkpoint
-from blockfp8.checkpoint.roles import may_quantize
 from blockfp8.checkpoint.scheme import BLOCK_NAMES, Scheme
 from blockfp8.checkpoint.servable import check_servable
 from blockfp8.formats import format_of
@@ -48,7 +48,7 @@ def inspect_model(model: str, ranks: int) -> Inspection:
     if checkpoint.scheme:
         blocks = {weight.name: weight.block for weight in weights if weight.block}
     else:
-        blocks = {weight.name: WEIGHT_BLOCK for weight in weights if may_quantize(weight.module)}
+        blocks = {weight.name: WEIGHT_BLOCK for weight in choose_weights(checkpoint)}
     is_half = (config.text.get("dtype") or config.text.get("torch_dtype")) == "float16"
 
     device = local_devices()[0]

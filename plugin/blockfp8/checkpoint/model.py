@@ -6,12 +6,12 @@ from typing import Any
 
 from torch import Tensor
 
-from blockfp8.checkpoint.dialects import INSTEAD, read_scheme
+from blockfp8.checkpoint.dialects import WITHOUT_US, read_scheme
 from blockfp8.checkpoint.errors import CheckpointError
 from blockfp8.checkpoint.files import Files, Folder, Header, find_files
 from blockfp8.checkpoint.scales import read_scales
 from blockfp8.checkpoint.scheme import Scheme
-from blockfp8.checkpoint.shards import MISTRAL, layouts, read_headers
+from blockfp8.checkpoint.shards import MISTRAL, layouts, read_headers, vllms_entry
 from blockfp8.checkpoint.weights import Weight, find_weights
 
 MODELOPT_CONFIG = "hf_quant_config.json"
@@ -47,7 +47,7 @@ class ModelConfig:
         """DeepSeek-V4 says only here that its experts are not what quantization_config says."""
         for part in self.fields, self.text:
             if (dtype := part.get("expert_dtype")) not in (None, "fp8", "bf16"):
-                raise CheckpointError(f"this checkpoint has expert_dtype={dtype!r}. {INSTEAD}")
+                raise CheckpointError(f"this checkpoint has expert_dtype={dtype!r}. {WITHOUT_US}.")
 
 
 @dataclass(frozen=True)
@@ -69,24 +69,29 @@ def config_name(layout: str) -> str:
 
 
 def open_checkpoint(model: str) -> Checkpoint:
+    """With the weights that vLLM would load."""
+    return read_checkpoint(*read_description(model))
+
+
+def read_description(model: str) -> tuple[Files, str, ModelConfig, Scheme | None]:
+    """A model's files, their layout, its config and the scheme that this gives."""
     files = find_files(model)
     layout = layouts(files)[0]
     if config_name(layout) not in files.names:
         raise CheckpointError(f"{model} has no {config_name(layout)}")
     config = ModelConfig(files.read_json(config_name(layout)))
+    config.check_expert_dtype()
     quantization = config.quantization
     if quantization is None and MODELOPT_CONFIG in files.names:
         quantization = files.read_json(MODELOPT_CONFIG)
-    scheme = None if quantization is None else read_scheme(quantization)
-    config.check_expert_dtype()
-    return read_checkpoint(files, layout, config, scheme)
+    return files, layout, config, None if quantization is None else read_scheme(quantization)
 
 
 def read_checkpoint(
-    files: Files, layout: str, config: ModelConfig, scheme: Scheme | None
+    files: Files, layout: str, config: ModelConfig, scheme: Scheme | None, entry: str | None = None
 ) -> Checkpoint:
-    """Reads the headers and, in a folder, the scales."""
-    headers = read_headers(files, layout)
+    """Reads the headers and, in a folder, the scales. `entry` is vLLM's unless it is given."""
+    headers = read_headers(files, layout, entry or vllms_entry(files, layout))
     weights = find_weights(headers, scheme)
     if isinstance(files, Folder):
         for weight in weights.values():

@@ -19,7 +19,7 @@ BLOCK_NAMES = {
     TENSOR_BLOCK: "one scale a tensor",
     q3k.BLOCK: "blocks of 256",
 }
-Q3K_VERSION = 1  # of our own checkpoints; see docs/q3k.md
+VERSION = 1  # of our own checkpoints; see docs/checkpoints.md and docs/q3k.md
 
 Activations = Literal["1x128", "per-token", "per-tensor", "static", "unquantized"]
 

@@ -1,8 +1,9 @@
 """What a sound checkpoint can hold that vLLM would still misread with our method."""
 
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Collection, Iterable
 
-from blockfp8.checkpoint.dialects import INSTEAD
+from blockfp8.checkpoint.dialects import WITHOUT_US
 from blockfp8.checkpoint.errors import CheckpointError
 from blockfp8.checkpoint.model import ModelConfig
 from blockfp8.checkpoint.roles import is_embedding_or_head
@@ -23,6 +24,8 @@ _SHUFFLED_HEADS = ("wq", "wk")
 
 
 def is_rearranged(weight: Weight, block: Block, config: ModelConfig) -> bool:
+    if block == TENSOR_BLOCK:  # its one scale fits wherever an element goes
+        return False
     if weight.projection in _REARRANGED.get(config.model_type, ()):
         return True
     if weight.projection in _SHUFFLED_HEADS and ".attention." in weight.name:
@@ -48,9 +51,30 @@ def only_partly_q3k(*names: str) -> CheckpointError:
     )
 
 
-def check_servable(weights: Iterable[Weight], config: ModelConfig) -> None:
+def check_experts(quantized: Iterable[Weight]) -> None:
+    """Our kernels compute `down(activation(gate(x)) * up(x))`, and nothing else."""
+    projections = defaultdict(set)
+    for weight in quantized:
+        if weight.is_expert:
+            projections[weight.module].add(weight.projection)
+            if weight.has_bias:
+                raise _other_experts(weight.module, "a bias")
+    for module, found in projections.items():
+        if found == {"up_proj", "down_proj"}:
+            raise _other_experts(module, "no gate")
+
+
+def _other_experts(module: str, difference: str) -> CheckpointError:
+    return CheckpointError(
+        f"{module} have {difference}, and blockfp8 cannot run such experts quantized. To quantize "
+        'only the other layers of a BF16 model, name "experts" in `ignore` or --ignore.'
+    )
+
+
+def check_servable(weights: Collection[Weight], config: ModelConfig) -> None:
     if config.model_type.startswith("deepseek_v4"):
-        raise CheckpointError(f"vLLM runs {config.model_type} on kernels of its own. {INSTEAD}")
+        raise CheckpointError(f"vLLM runs {config.model_type} on kernels of its own. {WITHOUT_US}.")
+    check_experts(weight for weight in weights if weight.block)
     first_of_experts: dict[str, Weight] = {}
     first_of_kernel: dict[str, Weight] = {}
     for weight in weights:
@@ -81,7 +105,7 @@ def check_servable(weights: Iterable[Weight], config: ModelConfig) -> None:
                 f"{weight.name} joins gate and up at row {weight.matrix_shape[0] // 2}, inside a "
                 f"128-block, so their scales cannot be told apart. {_DEQUANTIZE}"
             )
-        if weight.block != TENSOR_BLOCK and is_rearranged(weight, weight.block, config):
+        if is_rearranged(weight, weight.block, config):
             raise CheckpointError(
                 f"vLLM rearranges {weight.name} as it loads, but not its scales. {_DEQUANTIZE}"
             )

@@ -5,10 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import PurePosixPath
 
 from blockfp8.checkpoint.errors import CheckpointError, LeavesFolder, NoHeaders
-from blockfp8.checkpoint.files import Files, Header, leaves_folder
+from blockfp8.checkpoint.files import Files, Folder, Header, leaves_folder
 
 # How each layout begins its files' names. Mistral's repositories often hold both.
 TRANSFORMERS, MISTRAL = "model", "consolidated"
+INDEX_SUFFIX = ".safetensors.index.json"
 _NUMBERED = re.compile(r"(?P<stem>.*-)(?P<number>\d+)-of-(?P<count>\d{1,5})\.safetensors")
 
 
@@ -20,13 +21,45 @@ def layouts(files: Files) -> list[str]:
     return [TRANSFORMERS, MISTRAL] if has_both else [MISTRAL]
 
 
-def read_headers(files: Files, layout: str) -> dict[str, Header]:
-    index_name = f"{layout}.safetensors.index.json"
-    index = _read_index(files, index_name) if index_name in files.names else {}
-    shards = sorted(set(index.values())) or _unindexed_shards(files, layout)
+def vllms_entry(files: Files, layout: str) -> str | None:
+    """The index by which vLLM finds the weights. Without one, it loads every shard."""
+    index, single = f"{layout}{INDEX_SUFFIX}", f"{layout}.safetensors"
+    if index not in files.names:
+        return None
+    has_both = single in files.names and isinstance(files, Folder)
+    if has_both and single not in _read_index(files, index).values():
+        raise CheckpointError(
+            f"{index} does not list {single}, so vLLM and transformers would load different "
+            "weights. Delete whichever of the two is out of date."
+        )
+    return index
+
+
+def transformers_entry(files: Files, layout: str, named: object) -> str | None:
+    """The file or index that transformers loads. `named` is the config's `transformers_weights`."""
+    if isinstance(named, str) and named.endswith((".safetensors", INDEX_SUFFIX)):
+        if named not in files.names:
+            raise CheckpointError(f"{named} is missing, which config.json names as the weights")
+        return named
+    usual = f"{layout}.safetensors", f"{layout}{INDEX_SUFFIX}"
+    return next((name for name in usual if name in files.names), None)
+
+
+def read_headers(files: Files, layout: str, entry: str | None) -> dict[str, Header]:
+    """Of `entry`, which is one file or an index, or else of every shard in the folder."""
+    index = _read_index(files, entry) if entry and entry.endswith(INDEX_SUFFIX) else {}
+    if entry and entry.endswith(".safetensors"):
+        shards = [entry]
+    else:
+        shards = sorted(set(index.values())) or _unindexed_shards(files, layout)
     missing = [shard for shard in shards if shard not in files.names]
     if not shards:
-        raise NoHeaders("there is no .safetensors file, and blockfp8 reads no pickled weights")
+        has_pickles = any(re.fullmatch(r"[^/]*model[^/]*\.(bin|pth?)", n) for n in files.names)
+        raise NoHeaders(
+            "there is no .safetensors file, and blockfp8 reads no pickled weights"
+            if has_pickles
+            else f"{layout}.safetensors is missing, as after a download that did not finish"
+        )
     if missing:
         error = NoHeaders if missing == shards else CheckpointError
         others = f", and so are {len(missing) - 1} other shards" if missing[1:] else ""
@@ -47,7 +80,7 @@ def read_headers(files: Files, layout: str) -> dict[str, Header]:
                 )
             headers |= of_shard
     for name in sorted(index.keys() - headers.keys()):
-        raise CheckpointError(f"{name} is missing from {index[name]}, where {index_name} puts it")
+        raise CheckpointError(f"{name} is missing from {index[name]}, where {entry} puts it")
     return headers
 
 
@@ -65,7 +98,8 @@ def _read_index(files: Files, name: str) -> dict[str, str]:
 
 
 def _top_level_shards(files: Files) -> list[str]:
-    return sorted(name for name in files.names if re.fullmatch(r"[^./][^/]*\.safetensors", name))
+    shard = re.compile(r"(?!adapter_model\.)[^./][^/]*\.safetensors")  # a LoRA is no part of it
+    return sorted(filter(shard.fullmatch, files.names))
 
 
 def _unindexed_shards(files: Files, layout: str) -> list[str]:

@@ -38,6 +38,7 @@ class Weight(NamedTuple):
     scale: str | None = None  # its tensor's name, if the weight is FP8
     block: Block | None = None  # if it is quantized: of [outputs, inputs], however it is stored
     shares_scale: bool = False  # a single one is for the whole stack
+    has_bias: bool = False
 
     @property
     def is_stack(self) -> bool:
@@ -77,6 +78,7 @@ def find_weights(headers: Mapping[str, Header], scheme: Scheme | None) -> dict[s
         if _FOREIGN.search(name):
             raise CheckpointError(f"{name} belongs to another kind of quantization. {INSTEAD}")
         if weight := _as_weight(name, headers):
+            weight = weight._replace(has_bias=companion(name, "bias") in headers)
             weights[name] = _with_scale(weight, headers, scheme)
     for name, header in headers.items():
         if header.dtype == FP8_NAME and name not in weights:
@@ -137,7 +139,7 @@ def _with_scale(weight: Weight, headers: Mapping[str, Header], scheme: Scheme | 
             f"{name} is FP8, but the checkpoint has no quantization_config that says how to read it"
         )
     if not scales:
-        usual = spellings[{"fp8": 0, "mistral": 2}.get(scheme.dialect, 1)]
+        usual = spellings[{"fp8": 0, "blockfp8": 0, "q3k": 0, "mistral": 2}.get(scheme.dialect, 1)]
         raise CheckpointError(f"{usual} is missing, and {name} is FP8")
     if scales[1:]:
         raise CheckpointError(f"{name} has two scales: {scales[0]} and {scales[1]}")

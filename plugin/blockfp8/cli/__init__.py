@@ -84,7 +84,7 @@ def inspect(
 @app.command()
 def convert(
     src: Model,
-    dst: Annotated[Path, typer.Argument(help="A new folder.")],
+    dst: Annotated[Path, typer.Argument(help="A new or empty folder.")],
     format: Annotated[Literal["fp8", "compressed-tensors", "q3k", "bf16"], typer.Option()],
     block: Annotated[
         Literal["128x128", "tensor"] | None,

@@ -1,5 +1,4 @@
 import signal
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -13,7 +12,6 @@ from rich.progress import (
 
 from blockfp8._units import in_units
 from blockfp8.checkpoint.convert import Conversion
-from blockfp8.checkpoint.convert.destination import leftovers
 from blockfp8.checkpoint.convert.target import Format, Request
 from blockfp8.checkpoint.errors import CheckpointError
 from blockfp8.cli.output import errors_as_messages, plain_console, printable
@@ -43,21 +41,30 @@ def run(
     with errors_as_messages(CheckpointError, OSError):
         request = Request(format, BLOCKS[block], pow2, tuple(ignore), tuple(keep_fp8))
         conversion = Conversion(source, destination, request)
-        unfinished = [
-            f"{path} is unfinished, and can be deleted" for path in leftovers(destination)
-        ]
-        for warning in *conversion.warnings, *unfinished:
-            errors.print(f"warning: {printable(warning)}")
-        with Progress(*columns, TimeRemainingColumn(), console=errors) as progress:
-            task = progress.add_task("", total=conversion.bytes_to_read)
-            worst = conversion.run(workers, partial(progress.advance, task))
+        for note in conversion.notes:
+            errors.print(f"note: {printable(note)}")
+        progress = Progress(*columns, TimeRemainingColumn(), console=errors)
+        task = progress.add_task("", total=conversion.bytes_to_read)
+
+        def advance(size: int) -> None:
+            progress.start()  # not before, since downloads draw bars of their own
+            progress.advance(task, size)
+
+        try:
+            worst, notes = conversion.run(workers, advance)
+        finally:
+            if progress.live.is_started:
+                progress.stop()
+    for note in notes:
+        errors.print(f"note: {printable(note)}")
 
     console = plain_console()
     console.print(
         f"Wrote {in_units(conversion.size)} to {printable(destination)}, "
         f"from {in_units(conversion.source_size)}."
     )
-    if worst:
+    console.print(f"Weight matrices: {conversion.contents}.")
+    if worst and worst.relative_norm:
         console.print(f"Worst error: {worst.relative_norm:.2%}, in {printable(worst.weight)}.")
     else:
         console.print("Worst error: 0, since no value changed.")

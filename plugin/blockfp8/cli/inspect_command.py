@@ -6,7 +6,7 @@ from rich.table import Column, Table
 from blockfp8._units import in_units
 from blockfp8.checkpoint.errors import CheckpointError
 from blockfp8.checkpoint.inspection import Inspection, inspect_model
-from blockfp8.checkpoint.scheme import BLOCK_NAMES, Q3K_VERSION, Scheme
+from blockfp8.checkpoint.scheme import BLOCK_NAMES, VERSION, Scheme
 from blockfp8.cli.output import errors_as_messages, plain_console, printable
 
 
@@ -47,7 +47,7 @@ def _describe(scheme: Scheme | None) -> str:
     blocks = " or ".join(BLOCK_NAMES[block] for block in scheme.blocks)
     pow2 = ", power-of-two scales" if scheme.pow2 else ""
     if scheme.has_q3k:
-        return f"q3k, version {Q3K_VERSION}: Q3_K weights, and e4m3 ones in {blocks}{pow2}"
+        return f"q3k, version {VERSION}: Q3_K weights, and e4m3 ones in {blocks}{pow2}"
     return f"{scheme.dialect}: e4m3 weights, {blocks}, {scheme.activations} activations{pow2}"
 
 

@@ -1,71 +1,96 @@
 """Rewrites a checkpoint in another format, a few tensors at a time."""
 
 import json
+import os
 import shutil
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from blockfp8.backends.cpu import Cpu
-from blockfp8.checkpoint.convert.config import skip_list, with_scheme
+from blockfp8.checkpoint.convert.card import write_card
+from blockfp8.checkpoint.convert.config import WEIGHTS_KEY, skip_list, with_scheme
 from blockfp8.checkpoint.convert.destination import check_destination, staged
-from blockfp8.checkpoint.convert.side_files import choose_side_files
+from blockfp8.checkpoint.convert.side_files import carry_over
 from blockfp8.checkpoint.convert.steps import RoundingError, plan_steps
 from blockfp8.checkpoint.convert.target import Request, choose_target
 from blockfp8.checkpoint.convert.writer import write_shards
 from blockfp8.checkpoint.errors import CheckpointError
 from blockfp8.checkpoint.files import Folder, Hub
-from blockfp8.checkpoint.model import config_name, open_checkpoint, read_checkpoint
+from blockfp8.checkpoint.model import Checkpoint, config_name, read_checkpoint, read_description
+from blockfp8.checkpoint.scheme import BLOCK_NAMES
 from blockfp8.checkpoint.servable import check_servable
-from blockfp8.checkpoint.weights import find_weights
+from blockfp8.checkpoint.shards import transformers_entry
+from blockfp8.checkpoint.weights import Weight, find_weights
+from blockfp8.formats import format_of
+
+
+class Outcome(NamedTuple):
+    worst: RoundingError | None  # if anything was rounded
+    notes: list[str]  # on the files beside the weights
 
 
 class Conversion:
-    """Building one checks all that can be checked, and writes nothing."""
+    """Building one makes every check that needs only the headers, and writes nothing."""
 
     def __init__(self, model: str, destination: Path, request: Request) -> None:
         if problem := Cpu().load():
             raise CheckpointError(problem)
-        self._destination = destination = destination.absolute()
-        check_destination(destination, size=0)
-        source = open_checkpoint(model)
-        target = choose_target(source, request)
-        self._side_files, left_out = choose_side_files(source)
-        if isinstance(source.files, Hub):
-            shards = {header.file for header in source.headers.values()}
-            index = f"{source.layout}.safetensors.index.json"
-            folder = source.files.download({index, *shards, *self._side_files})
-            source = read_checkpoint(folder, source.layout, source.config, source.scheme)
-        assert isinstance(source.files, Folder)
-        self._source, self._folder = source, source.files
+        self._destination = Path(os.path.realpath(os.path.expanduser(destination)))  # noqa: PTH111 (Path's raises on an unknown user)
+        check_destination(self._destination)
+        files, layout, config, scheme = read_description(model)
+        self._entry = transformers_entry(files, layout, config.fields.get(WEIGHTS_KEY))
+        self._source = read_checkpoint(files, layout, config, scheme, self._entry)
+        self._target = target = choose_target(self._source, request)
 
-        self._groups, warnings = plan_steps(source, source.files, target)
-        outputs = {name: h for group in self._groups for name, h in group.outputs.items()}
+        groups = plan_steps(self._source, target)
+        outputs = {name: header for group in groups for name, header in group.outputs.items()}
         written = find_weights(outputs, target.scheme).values()
         self._scheme = target.scheme
         if target.scheme:
-            check_servable(written, source.config)
-            skipped = skip_list([weight for weight in written if not weight.block], target.scheme)
-            self._scheme = replace(target.scheme, skipped=skipped)
-        self.source_size, self.size = source.size, sum(header.size for header in outputs.values())
-        self.warnings = [*target.warnings, *warnings, *left_out]
-        check_destination(destination, self.size)
+            check_servable(written, config)
+            self._scheme = replace(target.scheme, skipped=skip_list(written, target.scheme))
+        self.notes = target.notes
+        counts = Counter(map(_format_name, written)).most_common()
+        self.contents = ", ".join(f"{count} in {name}" for name, count in counts)
+        self.source_size = self._source.size
+        self.size = sum(header.size for header in outputs.values())
+        self.bytes_to_read = sum(step.bytes_read for group in groups for step in group.steps)
 
-    @property
-    def bytes_to_read(self) -> int:
-        return sum(step.bytes_read for group in self._groups for step in group.steps)
-
-    def run(self, workers: int, advance: Callable[[int], None]) -> RoundingError | None:
-        """Returns the worst error, if anything was rounded."""
-        with staged(self._destination) as folder:
-            errors = write_shards(folder, self._source.layout, self._groups, workers, advance)
-            for name in self._side_files:
-                (folder / name).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(self._folder.path(name), folder / name)
-            # Last, so that even the staging folder is no model until it is whole.
-            text = json.dumps(
-                with_scheme(self._source.config, self._scheme), indent=2, ensure_ascii=False
+    def run(self, workers: int, advance: Callable[[int], None]) -> Outcome:
+        """Whatever else can fail comes before the weights are downloaded or read."""
+        layout = self._source.layout
+        with staged(self._destination, last=config_name(layout)) as folder:
+            notes = carry_over(self._source, self._entry, folder)
+            write_card(folder, self._scheme, self.contents)
+            if (free := shutil.disk_usage(folder).free) < self.size:
+                raise CheckpointError(
+                    f"{self._destination} needs {self.size:,} bytes, and its disk has {free:,} free"
+                )
+            source = self._on_disk()
+            errors = write_shards(
+                folder, layout, plan_steps(source, self._target), workers, advance
             )
-            config_file = folder / config_name(self._source.layout)
-            config_file.write_text(text + "\n", "utf-8", errors="backslashreplace")
-        return max(errors, default=None)
+            assert isinstance(source.files, Folder)
+            source.files.require_unchanged()
+            # Last, so that even the staging folder is no model until it is whole.
+            config = with_scheme(source.config, self._scheme)
+            text = json.dumps(config, indent=2, ensure_ascii=False) + "\n"
+            (folder / config_name(layout)).write_text(text, "utf-8", errors="backslashreplace")
+        return Outcome(max(errors, default=None), notes)
+
+    def _on_disk(self) -> Checkpoint:
+        source = self._source
+        if not isinstance(source.files, Hub):
+            return source
+        names = {self._entry, *(header.file for header in source.headers.values())}
+        folder = source.files.download(sorted(filter(None, names)))
+        return read_checkpoint(folder, source.layout, source.config, source.scheme, self._entry)
+
+
+def _format_name(weight: Weight) -> str:
+    if not weight.block:
+        return weight.header.dtype
+    return f"{format_of(weight.block).name} ({BLOCK_NAMES[weight.block]})"

@@ -1,30 +1,44 @@
 """Writes a scheme in the words of its dialect."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from blockfp8.checkpoint.model import QUANTIZATION_KEYS, ModelConfig
-from blockfp8.checkpoint.roles import tower_of
-from blockfp8.checkpoint.scheme import Q3K_VERSION, Activations, Scheme
+from blockfp8.checkpoint.roles import TIED_HEAD, tower_of
+from blockfp8.checkpoint.scheme import VERSION, Activations, Scheme
 from blockfp8.checkpoint.weights import Weight
 from blockfp8.formats.fp8 import ACTIVATION_BLOCK, CHANNEL_BLOCK, TENSOR_BLOCK, WEIGHT_BLOCK, Block
 
+_OUTSIDE_THE_LAYERS = "[^0-9]*$"
 _OLD_LANGUAGE_MODEL = re.compile(r"^(language_model\.model\.|model\.(?=layers\.))")
+# transformers loads a folder whose quant_method it does not know as if it were unquantized. It does
+# stop at this key, which should name a file, and prints the value.
+WEIGHTS_KEY = "transformers_weights"
+_NOT_FOR_TRANSFORMERS = "none, since only vLLM with the blockfp8 plugin reads this model"
 
 
 def with_scheme(source: ModelConfig, scheme: Scheme | None) -> dict[str, Any]:
-    fields = _unquantized(source.fields)
+    fields = _without_storage(source.fields)
     if source.text is not source.fields:
-        fields["text_config"] = _unquantized(source.text)
-    if scheme:
-        fields["quantization_config"] = _CONFIG_WRITERS[scheme.dialect](scheme)
-        if scheme.pow2:
-            fields["quantization_config"]["scale_fmt"] = "ue8m0"
+        fields["text_config"] = _without_storage(source.text)
+    if not scheme:
+        return _in_bfloat16(fields)
+    quantization = fields["quantization_config"] = _CONFIG_WRITERS[scheme.dialect](scheme)
+    if scheme.pow2:
+        quantization["scale_fmt"] = "ue8m0"
+    if quantization["quant_method"] == "blockfp8":
+        fields[WEIGHTS_KEY] = _NOT_FOR_TRANSFORMERS
     return fields
 
 
-def skip_list(unquantized: Sequence[Weight], scheme: Scheme) -> tuple[str, ...]:
+def is_same_model(one: ModelConfig, other: ModelConfig) -> bool:
+    """Apart from how their weights are stored."""
+    return with_scheme(one, None) == with_scheme(other, None)
+
+
+def skip_list(weights: Collection[Weight], scheme: Scheme) -> tuple[str, ...]:
+    unquantized = [weight for weight in weights if not weight.block]
     names = {weight.name.removesuffix(".weight") for weight in unquantized}
     names |= {weight.module for weight in unquantized}
     towers = set(filter(None, map(tower_of, names)))
@@ -32,11 +46,27 @@ def skip_list(unquantized: Sequence[Weight], scheme: Scheme) -> tuple[str, ...]:
         # That library matches transformers' names, which in these models are not the stored ones.
         names |= {_OLD_LANGUAGE_MODEL.sub("model.language_model.", name) for name in names}
         names |= {rf"re:(.*\.)?{re.escape(tower)}(\.|$)" for tower in towers}
-    return tuple(sorted({*names, "lm_head"}))  # a tied head has no tensor, yet readers must know
+    if scheme.dialect == "compressed-tensors" and not any(
+        weight.block and re.match(_OUTSIDE_THE_LAYERS, weight.module) for weight in weights
+    ):
+        # It wants a scale for every other linear layer, even a tied one that has no tensor.
+        names.add(f"re:{_OUTSIDE_THE_LAYERS}")
+    return tuple(sorted({*names, TIED_HEAD}))
 
 
-def _unquantized(fields: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in fields.items() if key not in QUANTIZATION_KEYS}
+def _without_storage(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        key: value for key, value in fields.items() if key not in (*QUANTIZATION_KEYS, WEIGHTS_KEY)
+    }
+
+
+def _in_bfloat16(fields: Mapping[str, Any]) -> dict[str, Any]:
+    def changed(key: str, value: object) -> object:
+        if key in ("dtype", "torch_dtype") and value in ("float16", "float32"):
+            return "bfloat16"
+        return _in_bfloat16(value) if key.endswith("_config") and isinstance(value, dict) else value
+
+    return {key: changed(key, value) for key, value in fields.items()}
 
 
 def _fp8_config(scheme: Scheme) -> dict[str, Any]:
@@ -49,11 +79,23 @@ def _fp8_config(scheme: Scheme) -> dict[str, Any]:
     }
 
 
+def _own_fp8_config(scheme: Scheme) -> dict[str, Any]:
+    return {
+        "quant_method": "blockfp8",
+        "format": "fp8",
+        "version": VERSION,
+        "weight_block_sizes": scheme.blocks,
+        "activations": scheme.activations,
+        "has_kv_cache_scales": scheme.has_kv_cache_scales,
+        "modules_to_not_convert": scheme.skipped,
+    }
+
+
 def _q3k_config(scheme: Scheme) -> dict[str, Any]:
     return {
         "quant_method": "blockfp8",
         "format": "q3k",
-        "version": Q3K_VERSION,
+        "version": VERSION,
         "weight_block_size": scheme.blocks[0],
         "modules_to_not_convert": scheme.skipped,
     }
@@ -93,5 +135,6 @@ def _compressed_tensors_config(scheme: Scheme) -> dict[str, Any]:
 _CONFIG_WRITERS = {
     "fp8": _fp8_config,
     "compressed-tensors": _compressed_tensors_config,
+    "blockfp8": _own_fp8_config,
     "q3k": _q3k_config,
 }

@@ -1,7 +1,7 @@
-"""Makes a folder appear whole or not at all, and never in the place of anything."""
+"""Makes a model appear whole or not at all, and never in the place of anything."""
 
+import fcntl
 import os
-import secrets
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,38 +9,59 @@ from pathlib import Path
 
 from blockfp8.checkpoint.errors import CheckpointError
 
-_STAGING = ".partial-"
+_STAGING = ".partial-blockfp8"
 
 
-def check_destination(destination: Path, size: int) -> None:
-    if os.path.lexists(destination):
-        is_plain = destination.is_dir() and not (destination.is_symlink() or destination.is_mount())
-        if not is_plain or any(destination.iterdir()) or destination.samefile("."):
-            raise CheckpointError(f"{destination} exists, and convert never overwrites")
-    nearest = next(parent for parent in destination.parents if parent.exists())
-    if (free := shutil.disk_usage(nearest).free) < size:
-        raise CheckpointError(f"{destination} needs {size:,} bytes, and its disk has {free:,} free")
-
-
-def leftovers(destination: Path) -> list[Path]:
-    """Of a conversion that was killed, or that is still running."""
-    siblings = destination.parent.glob(f"*{_STAGING}*")
-    return sorted(path for path in siblings if path.name.startswith(destination.name + _STAGING))
+def check_destination(destination: Path) -> None:
+    if not destination.exists():
+        return
+    harmless = {_STAGING, "lost+found"}  # a new file system has the second
+    if not destination.is_dir() or {path.name for path in destination.iterdir()} - harmless:
+        raise CheckpointError(f"{destination} exists, and convert never overwrites")
 
 
 @contextmanager
-def staged(destination: Path) -> Iterator[Path]:
-    staging = destination.with_name(destination.name + _STAGING + secrets.token_hex(4))
-    staging.mkdir(parents=True)
+def staged(destination: Path, last: str) -> Iterator[Path]:
+    """A folder whose content becomes that of `destination`, with the file `last` after all others.
+
+    A destination that exists is filled from within, so it keeps its mode, group and file system.
+    """
+    staging = destination / _STAGING if destination.is_dir() else Path(f"{destination}{_STAGING}")
+    staging.mkdir(parents=True, exist_ok=True)
+    with (staging / "lock").open("w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise CheckpointError(f"another conversion is writing {destination}") from None
+        try:
+            check_destination(destination)
+            model = staging / "model"
+            shutil.rmtree(model, ignore_errors=True)  # of a run that was killed
+            model.mkdir()
+            yield model
+            for path in *model.rglob("*"), model:
+                if not path.is_symlink():
+                    _flush(path)
+            _publish(model, destination, last)
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
+    _flush(staging.parent)
+
+
+def _publish(model: Path, destination: Path, last: str) -> None:
+    check_destination(destination)
+    if not destination.exists():
+        model.rename(destination)
+        return
+    paths = sorted(model.iterdir(), key=lambda path: path.name == last)
     try:
-        yield staging
-        for path in *staging.rglob("*"), staging:
-            _flush(path)
-        staging.rename(destination)  # fails on anything but an empty folder
+        for path in paths:
+            path.rename(destination / path.name)
     except BaseException:
-        shutil.rmtree(staging, ignore_errors=True)
+        for path in paths:
+            if not os.path.lexists(path):
+                (destination / path.name).rename(path)
         raise
-    _flush(destination.parent)
 
 
 def _flush(path: Path) -> None:

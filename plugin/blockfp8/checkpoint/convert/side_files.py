@@ -1,35 +1,102 @@
-"""The files that go along with a model's weights: its tokenizer, templates, licence and so on."""
+"""Carries over all that is not the model's own weights: its tokenizer, heads, licence and so on."""
 
+import os
 import re
+import shutil
+from contextlib import suppress
+from pathlib import Path
 
-from blockfp8.checkpoint.errors import CheckpointError
-from blockfp8.checkpoint.files import Folder, leaves_folder
-from blockfp8.checkpoint.model import MODELOPT_CONFIG, Checkpoint, config_name
+from blockfp8.checkpoint.convert.config import is_same_model
+from blockfp8.checkpoint.errors import CheckpointError, LeavesFolder
+from blockfp8.checkpoint.files import CachedSnapshot, Files, Folder, leaves_folder
+from blockfp8.checkpoint.model import MODELOPT_CONFIG, Checkpoint, ModelConfig, config_name
 
-_WEIGHTS = re.compile(
-    r"\.(safetensors|bin|pt|pth|ckpt|pkl|pickle|gguf|onnx|onnx_data|h5|msgpack)(\.index\.json)?$"
+# The same weights in another form, or the state of their training.
+_OTHER_FORM = re.compile(
+    r"((pytorch_|tf_|flax_|rust_|openvino_)?model|consolidated|optimizer)(\.\w+)?(-\d+-of-\d+)?"
+    r"\.(safetensors|bin|pth?|ckpt|h5|msgpack|ot|onnx|onnx_data|xml)(\.index(\.\w+)?\.json)?$"
+    r"|[^/]*\.(gguf|tflite)$|(config|params)\.json$"
+    r"|(onnx|openvino|coreml|original|checkpoint-\d+|[^/]*\.partial-\w{8})/"
 )
-_CONFIGS = {"config.json", "params.json", MODELOPT_CONFIG}  # they describe the source's weights
+_PREPARES_INPUT = r"tokenizer|vocab|merges|tekken|\.model$|\.tiktoken$|processor"
+# What libraries open as they load a model. No other file can fail a conversion.
+_NEEDED = re.compile(
+    rf"{_PREPARES_INPUT}|_tokens|chat_template|(config|modules|normalizer)\.json$"
+    r"|\.(py|safetensors)$|model\.bin$"
+)
 
 
-def choose_side_files(source: Checkpoint) -> tuple[list[str], list[str]]:
-    """Those to copy, and warnings about those that are left out."""
+def carry_over(source: Checkpoint, entry: str | None, folder: Path) -> list[str]:
+    """Copies them into `folder`. Returns notes on those that are not there as plain copies."""
+    files = source.files
+    if isinstance(files, CachedSnapshot):
+        files.require("its tokenizer", re.compile(_PREPARES_INPUT))
     rewritten = {header.file for header in source.headers.values()}
-    rewritten |= {config_name(source.layout), f"{source.layout}.safetensors.index.json"}
-    chosen, others, warnings = [], [], []
-    for name in sorted(source.files.names - rewritten - {MODELOPT_CONFIG}):
-        if name in _CONFIGS or _WEIGHTS.search(name) or leaves_folder(name):
-            others.append(name)
-            continue
-        try:
-            if isinstance(source.files, Folder):
-                source.files.path(name)
-            chosen.append(name)
-        except CheckpointError as cause:
-            warnings.append(f"not copied: {cause}")
-    if others:
-        warnings.append(f"not copied, as other forms of the weights: {_some(others)}")
-    return chosen, warnings
+    rewritten |= {config_name(source.layout), MODELOPT_CONFIG, entry or ""}
+    names = {name for name in files.names - rewritten if not leaves_folder(name)}
+    copies_of_the_model = tuple(_copies_of_the_model(source))
+
+    def other_form(name: str) -> str | None:
+        """The file or folder that it belongs to, if that is one."""
+        if found := _OTHER_FORM.match(name):
+            return found[0]
+        return next(filter(name.startswith, copies_of_the_model), None)
+
+    notes = [_carry_file(files, name, folder) for name in sorted(names) if not other_form(name)]
+    if isinstance(files, Folder):
+        for name in sorted(files.unreadable_folders - {"lost+found"}):
+            if not other_form(f"{name}/"):
+                raise CheckpointError(
+                    f"{name} cannot be read, and the model may need what it holds"
+                )
+        links = sorted(name for name in files.linked_folders if not other_form(f"{name}/"))
+        notes += [_link(files, name, folder) for name in links]
+        names |= {f"{name}/" for name in files.linked_folders | files.unreadable_folders}
+    if left_out := sorted(set(filter(None, map(other_form, names)))):
+        notes.append(f"not copied, as other forms of the weights: {_some(left_out)}")
+    return list(filter(None, notes))
+
+
+def _copies_of_the_model(source: Checkpoint) -> list[str]:
+    """Subfolders that hold the same model, as an earlier conversion's does."""
+    config, found = config_name(source.layout), []
+    for name in source.files.names:
+        if name.endswith(f"/{config}") and not _OTHER_FORM.match(name):
+            with suppress(
+                CheckpointError, OSError
+            ):  # then it is carried over, or refused, as it is
+                if is_same_model(source.config, ModelConfig(source.files.read_json(name))):
+                    found.append(name.removesuffix(config))
+    return sorted(found)
+
+
+def _carry_file(files: Files, name: str, folder: Path) -> str | None:
+    try:
+        original = files.path(name).open("rb")
+    except LeavesFolder:
+        assert isinstance(files, Folder)
+        return _link(files, name, folder)
+    except (CheckpointError, OSError) as cause:
+        if _NEEDED.search(name):
+            raise
+        return f"not copied: {cause}"
+    (folder / name).parent.mkdir(parents=True, exist_ok=True)
+    with original, (folder / name).open("xb") as copy:
+        shutil.copyfileobj(original, copy)
+    return None
+
+
+def _link(files: Folder, name: str, folder: Path) -> str | None:
+    """A link stays one. Were it followed, a stranger's model could have any private file copied."""
+    link, target = folder / name, Path(os.path.realpath(files.root / name))
+    link.parent.mkdir(parents=True, exist_ok=True)
+    if target.is_relative_to(files.root):
+        copy = folder / target.relative_to(files.root)
+        if copy.exists():
+            link.symlink_to(os.path.relpath(copy, link.parent))
+            return None
+    link.symlink_to(target)
+    return f"{name} is a link to {target}, as in the source"
 
 
 def _some(names: list[str]) -> str:

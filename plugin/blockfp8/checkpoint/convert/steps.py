@@ -18,7 +18,15 @@ from blockfp8.checkpoint.scales import INPUT_SCALES, ZERO_POINTS, companion
 from blockfp8.checkpoint.scheme import Scheme
 from blockfp8.checkpoint.weights import FP8_NAME, Q3K_NAME, REAL_NAMES, Weight
 from blockfp8.formats import Quantized, q3k
-from blockfp8.formats.fp8 import GROUP, TENSOR_BLOCK, WEIGHT_BLOCK, Block, FP8Tensor, grid_shape
+from blockfp8.formats.fp8 import (
+    GROUP,
+    TENSOR_BLOCK,
+    WEIGHT_BLOCK,
+    Block,
+    FP8Tensor,
+    grid_shape,
+    keep_finite,
+)
 from blockfp8.formats.grid import repeat_scales
 from blockfp8.formats.q3k import Q3KTensor
 from blockfp8.ops.arguments import holds_nan
@@ -28,6 +36,8 @@ _KV_CACHE_SCALE = re.compile(
     r"\.((q|k|v|kv|prob)_scale|([qkv]_proj\.|prob_)output_scale|\w+_fake_quantizer\.qscale_act)$"
 )
 _MODELOPT_KV_CACHE_SCALE = re.compile(r"\.[kv]_proj(?=\.[kv]_scale$)")
+# BF16 models keep these small vectors in float32, as routing and recurrence need every bit of them.
+_FLOAT32 = re.compile(r"\.(e_score_correction_bias|expert_bias|A_log|dt_bias|inv_freq)$")
 
 Write = Callable[[str, int, Tensor], None]  # a tensor's name, a byte within it, and what goes there
 
@@ -49,18 +59,19 @@ class Group(NamedTuple):
     steps: list[Step]
 
 
-def plan_steps(source: Checkpoint, folder: Folder, target: Target) -> tuple[list[Group], list[str]]:
-    """The groups, in the order in which the source is stored, and warnings."""
-    planner = _Planner(source, folder, target)
-    return list(planner.groups()), planner.warnings()
+def plan_steps(source: Checkpoint, target: Target) -> list[Group]:
+    """In the order in which the source is stored. They can run only if it is a folder."""
+    return list(_Planner(source, target).groups())
 
 
 class _Planner:
-    def __init__(self, source: Checkpoint, folder: Folder, target: Target) -> None:
-        self._source, self._folder, self._target = source, folder, target
-        self._off_grid: list[str] = []
-        self._stacks: list[str] = []
-        self._foreign_experts: list[str] = []
+    def __init__(self, source: Checkpoint, target: Target) -> None:
+        self._source, self._target = source, target
+
+    @property
+    def _folder(self) -> Folder:
+        assert isinstance(self._source.files, Folder)
+        return self._source.files
 
     def groups(self) -> Iterator[Group]:
         headers, weights, scheme = self._source.headers, self._source.weights, self._target.scheme
@@ -68,69 +79,74 @@ class _Planner:
         taken = {weight.scale for weight in fp8}
         taken |= {companion(w.name, kind) for w in fp8 for kind in (*INPUT_SCALES, *ZERO_POINTS)}
         for name in sorted(headers.keys() - taken, key=lambda name: (*headers[name][3:], name)):
-            weight = weights.get(name)
-            if weight and scheme and name in self._target.to_quantize:
-                yield from self._quantize(weight, self._target.to_quantize[name], scheme)
+            weight, block = weights.get(name), self._target.blocks.get(name)
+            if weight and block and scheme and not weight.is_q3k:
+                if weight.scale and weight.block and block != q3k.BLOCK:
+                    yield self._relabel(weight, weight.scale, weight.block, scheme)
+                else:
+                    yield from self._quantize(weight, block, scheme)
             elif weight and weight.block and not scheme:
                 yield self._widen(weight)
-            elif weight and weight.scale and weight.block and scheme:
-                yield self._relabel(weight, weight.scale, weight.block, scheme)
-            elif not (self._source.scheme and _KV_CACHE_SCALE.search(name)):
+            elif self._source.scheme and _KV_CACHE_SCALE.search(name):
+                if scheme:
+                    yield self._copy(name, _MODELOPT_KV_CACHE_SCALE.sub("", name))
+            elif not scheme and headers[name].dtype in ("F16", "F32") and not _FLOAT32.search(name):
+                yield self._cast(name)
+            else:
                 yield self._copy(name, name)
-            elif scheme:
-                yield self._copy(name, _MODELOPT_KV_CACHE_SCALE.sub("", name))
-
-    def warnings(self) -> list[str]:
-        if self._target.scheme and self._target.scheme.has_q3k:  # which has no other readers
-            return []
-        causes = [
-            (
-                self._off_grid,
-                "are off the 128 grid. blockfp8 serves them; transformers misreads them",
-            ),
-            (
-                self._stacks,
-                "are stacks of experts. blockfp8 serves them; transformers, when it dequantizes, "
-                "and compressed-tensors misread them",
-            ),
-            (
-                self._foreign_experts,
-                "are experts in blocks, which transformers reads only from --format fp8",
-            ),
-        ]
-        return [
-            f"{len(names)} weights, such as {names[0]}, {what}" for names, what in causes if names
-        ]
 
     def _copy(self, name: str, new_name: str) -> Group:
         header = self._source.headers[name]
 
-        def run(offset: int, size: int, write: Write) -> None:
-            data = self._folder.read(
-                Header("U8", (size,), size, header.file, header.start + offset)
-            )
-            is_numbers = header.dtype in REAL_NAMES or name in self._source.weights
-            if is_numbers and holds_nan(data.view(DTYPES[header.dtype])):
-                raise CheckpointError(f"{name} holds NaN")
-            write(new_name, offset, data)
+        def run(piece: Header, write: Write) -> None:
+            write(new_name, piece.start - header.start, self._read_piece(name, piece))
 
-        sizes = {at: min(COPY_BYTES, header.size - at) for at in range(0, header.size, COPY_BYTES)}
-        steps = [Step(partial(run, offset, size), size) for offset, size in sizes.items()]
+        steps = [Step(partial(run, piece), piece.size) for piece in _pieces(header)]
         return Group({new_name: header}, steps)
+
+    def _cast(self, name: str) -> Group:
+        """Float16 or float32 to BF16."""
+        header, limit = self._source.headers[name], torch.finfo(torch.bfloat16).max
+
+        def run(write: Write) -> RoundingError:
+            written, error, norm = 0, 0.0, 0.0
+            for piece in _pieces(header):
+                exact = self._read_piece(name, piece).view(DTYPES[header.dtype]).float()
+                # Masks hold float32's least value, which would round to infinity.
+                reals = torch.where(exact.isinf(), exact, exact.clamp(-limit, limit)).bfloat16()
+                write(name, written, reals)
+                written += reals.nbytes
+                lost, whole = (
+                    float(each.nan_to_num(0, 0, 0).norm(dtype=torch.float64))
+                    for each in (exact - reals, exact)
+                )
+                error, norm = math.hypot(error, lost), math.hypot(norm, whole)
+            return RoundingError(error / (norm or 1), name)
+
+        return Group({name: _header("BF16", header.shape)}, [Step(run, header.size)])
+
+    def _read_piece(self, name: str, piece: Header) -> Tensor:
+        data, dtype = self._folder.read(piece), self._source.headers[name].dtype
+        is_numbers = dtype in REAL_NAMES or name in self._source.weights
+        if is_numbers and holds_nan(data.view(DTYPES[dtype])):
+            raise CheckpointError(f"{name} holds NaN")
+        return data
 
     def _relabel(self, weight: Weight, scale: str, block: Block, scheme: Scheme) -> Group:
         """FP8 to FP8."""
-        headers, (_, input_kind) = self._source.headers, spellings(self._source, scheme)
-        new_scale, outputs = self._outputs(weight, scheme.blocks[0], scheme)
+        headers, new_block = self._source.headers, self._target.blocks[weight.name]
+        new_scale, outputs = self._outputs(weight, new_block, scheme)
 
         def run(write: Write) -> None:
             scales = self._stored_scales(weight, scale, block)
-            blocks = (weight.as_stored(each) for each in (block, scheme.blocks[0]))
+            blocks = (weight.as_stored(each) for each in (block, new_block))
             write(new_scale, 0, repeat_scales(scales, weight.header.shape, *blocks))
 
         steps = [*self._copy(weight.name, weight.name).steps, Step(run, headers[scale].size)]
-        for name in filter(headers.get, (companion(weight.name, kind) for kind in INPUT_SCALES)):
-            copy = self._copy(name, companion(weight.name, input_kind))
+        input_scale = companion(weight.name, spellings(self._source, scheme.dialect)[1])
+        kinds = INPUT_SCALES if scheme.activations == "static" else ()
+        for name in filter(headers.get, (companion(weight.name, kind) for kind in kinds)):
+            copy = self._copy(name, input_scale)
             outputs, steps = outputs | copy.outputs, steps + copy.steps
         return Group(outputs, steps)
 
@@ -218,18 +234,13 @@ class _Planner:
         self, weight: Weight, block: Block, scheme: Scheme
     ) -> tuple[str, dict[str, Header]]:
         """The name for a separate scale, and the headers of what is written."""
-        shape, scale = weight.shape, companion(weight.name, spellings(self._source, scheme)[0])
+        shape = weight.shape
+        scale = companion(weight.name, spellings(self._source, scheme.dialect)[0])
         grid = grid_shape(shape, weight.as_stored(block))
         if block == q3k.BLOCK:
             return scale, {weight.name: _header(Q3K_NAME, (*grid[:-1], grid[-1] * q3k.BLOCK_BYTES))}
         if block == TENSOR_BLOCK and not weight.is_stack:
             grid = () if scheme.dialect == "fp8" else (1,)
-        if block == WEIGHT_BLOCK and any(size > GROUP and size % GROUP for size in shape[-2:]):
-            self._off_grid.append(weight.name)
-        if weight.is_stack:
-            self._stacks.append(weight.name)
-        elif weight.is_expert and scheme.dialect == "compressed-tensors" and block[1] == GROUP:
-            self._foreign_experts.append(weight.name)
         return scale, {weight.name: _header(FP8_NAME, shape), scale: _header("F32", grid)}
 
     def _stored_scales(self, weight: Weight, scale: str, block: Block) -> Tensor:
@@ -244,11 +255,12 @@ def _is_better_unstacked(stack: Weight, scheme: Scheme, source: Checkpoint) -> b
         return stack.is_transposed
     hidden_last = stack.projection == "gate_up_proj"
     width = stack.matrix_shape[0] // 2 if hidden_last else stack.matrix_shape[1]
-    splits_a_block = scheme.blocks[0] == WEIGHT_BLOCK and width % GROUP > 0
+    splits_a_block = WEIGHT_BLOCK in scheme.blocks and width % GROUP > 0
     is_usual = ".mlp.experts." in stack.name and not stack.is_transposed
     is_usual |= source.config.model_type == "granitemoehybrid"  # vLLM takes no block stacks there
     needs_rows = scheme.has_q3k and stack.is_transposed
-    return is_usual or splits_a_block or needs_rows or scheme.dialect == "compressed-tensors"
+    is_for_others = scheme.dialect in ("fp8", "compressed-tensors")
+    return is_usual or splits_a_block or needs_rows or is_for_others
 
 
 class _Place(NamedTuple):
@@ -270,11 +282,20 @@ def _round(reals: Tensor, place: _Place, block: Block, pow2: bool, write: Write)
         values, scales = Cpu.quantize_matrix(reals, block, pow2)
         if not scales.isfinite().all():
             raise CheckpointError(f"{place.source} holds NaN or infinity")
-        error = Cpu.rounding_error(reals, FP8Tensor(values, scales, block))
+        rounded = FP8Tensor(values, scales, block)
+        if pow2:
+            keep_finite(rounded, reals.dtype)
+        error = Cpu.rounding_error(reals, rounded)
         tensors = {place.weight: values, place.scale: scales}
     for name, tensor in tensors.items():
         write(name, place.matrix * tensor.nbytes, tensor)
     return RoundingError(error, place.weight)
+
+
+def _pieces(header: Header) -> Iterator[Header]:
+    for offset in range(0, header.size, COPY_BYTES):
+        size = min(COPY_BYTES, header.size - offset)
+        yield Header("U8", (size,), size, header.file, header.start + offset)
 
 
 def _matrices(header: Header) -> list[Header]:

@@ -1,30 +1,42 @@
 """Turns what the user asks for into a scheme, and a block size for each weight."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from blockfp8.checkpoint.choice import choose_weights, named_weights
+from blockfp8.checkpoint.convert.readers import misread_weights
 from blockfp8.checkpoint.errors import CheckpointError
 from blockfp8.checkpoint.model import Checkpoint
-from blockfp8.checkpoint.names import NameList
-from blockfp8.checkpoint.roles import TIED_HEAD, is_linear_layer, may_quantize
-from blockfp8.checkpoint.scales import companion
+from blockfp8.checkpoint.roles import TIED_HEAD, is_linear_layer
 from blockfp8.checkpoint.scheme import BLOCK_NAMES, Activations, Scheme
 from blockfp8.checkpoint.servable import is_rearranged
 from blockfp8.checkpoint.shards import MISTRAL
 from blockfp8.checkpoint.weights import Weight
 from blockfp8.formats import q3k
-from blockfp8.formats.fp8 import ACTIVATION_BLOCK, CHANNEL_BLOCK, TENSOR_BLOCK, WEIGHT_BLOCK, Block
+from blockfp8.formats.fp8 import (
+    ACTIVATION_BLOCK,
+    CHANNEL_BLOCK,
+    GROUP,
+    TENSOR_BLOCK,
+    WEIGHT_BLOCK,
+    Block,
+)
 from blockfp8.formats.grid import kernel_block
 
 Format = Literal["fp8", "compressed-tensors", "q3k", "bf16"]
 
+# At most this share of the weights is left unquantized so that other libraries can read the rest.
+MAX_SPARED = 1 / 3
+
 _SPELLINGS = {
-    "fp8": ("weight_scale_inv", "activation_scale"),
     "compressed-tensors": ("weight_scale", "input_scale"),
-    "q3k": ("weight_scale_inv", "activation_scale"),
     MISTRAL: ("qscale_weight", "qscale_act"),
 }
+_EXPERTS_WEIGHT = re.compile(r"\.(experts|moe)\.(?!.*(bias|norm))")
+_ONLY_OURS = "So the folder is labelled blockfp8, and other libraries will refuse it."
 _INAPPLICABLE = {"bf16": ["--block", "--pow2", "--ignore", "--keep-fp8"], "q3k": ["--block"]}
 
 
@@ -40,8 +52,8 @@ class Request:
 @dataclass(frozen=True)
 class Target:
     scheme: Scheme | None  # None for BF16
-    to_quantize: Mapping[str, Block] = field(default_factory=dict)  # the rest keep their values
-    warnings: tuple[str, ...] = ()
+    blocks: Mapping[str, Block] = field(default_factory=dict)  # of all that ends up quantized
+    notes: tuple[str, ...] = ()  # where that differs from what the user may expect, and why
 
 
 def choose_target(source: Checkpoint, request: Request) -> Target:
@@ -53,82 +65,125 @@ def choose_target(source: Checkpoint, request: Request) -> Target:
         return Target(scheme=None)
 
     weights = source.weights.values()
-    ignored = _find("--ignore", request.ignore, source)
-    if source.scheme and any(weight.block for weight in weights):
-        for weight in weights:
-            if weight.block and weight.name in ignored:
+    chosen = [weight for weight in weights if weight.block]
+    if source.scheme and chosen:
+        ignored = named_weights(weights, request.ignore, "--ignore", others=[TIED_HEAD])
+        for weight in chosen:
+            if weight.name in ignored:
                 raise _would_round_again("--ignore", weight.name)
-        target = Target(_same_values(source, source.scheme, request))
+        scheme = _same_values(source, source.scheme, request)
     else:
+        _check_stacks(source)
+        if not (chosen := choose_weights(source, request.ignore)):
+            raise CheckpointError("there is no linear layer or expert to quantize")
         block = request.block or WEIGHT_BLOCK
         activations: Activations = "1x128" if block == WEIGHT_BLOCK else "per-token"
         scheme = Scheme(request.pow2, (), (block,), activations, dialect=request.format)
-        chosen = [w for w in weights if w.name not in ignored and _can_quantize(w, scheme, source)]
-        if not chosen:
-            raise CheckpointError("there is no linear layer or expert to quantize")
-        target = Target(scheme, {weight.name: block for weight in chosen})
-    return _with_q3k(target, source, request) if request.format == "q3k" else target
+    finish = _with_q3k if request.format == "q3k" else _with_a_true_label
+    return finish(source, request, scheme, chosen)
 
 
-def _find(option: str, entries: Sequence[str], source: Checkpoint) -> set[str]:
-    """The weights that `entries` name."""
-    names = NameList(entries)
-    modules = {name: name.removesuffix(".weight") for name in source.weights}
-    names.require_matches([*modules.values(), TIED_HEAD], option)
-    return {name for name, module in modules.items() if module in names}
+def spellings(source: Checkpoint, dialect: str) -> tuple[str, str]:
+    """What the output calls the scales of weights, and of inputs."""
+    deepseeks = "weight_scale_inv", "activation_scale"
+    return _SPELLINGS.get(MISTRAL if source.layout == MISTRAL else dialect, deepseeks)
 
 
-def _with_q3k(target: Target, source: Checkpoint, request: Request) -> Target:
+def _check_stacks(source: Checkpoint) -> None:
+    """Experts in an unknown layout would be passed over, and they are most of a model."""
+    for name, header in source.headers.items():
+        if len(header.shape) == 3 and name not in source.weights and _EXPERTS_WEIGHT.search(name):
+            raise CheckpointError(
+                f"{name} holds experts in a layout that convert does not know. Serve the model "
+                "as it is with --quantization blockfp8, which quantizes it as it loads."
+            )
+
+
+def _with_a_true_label(
+    source: Checkpoint, request: Request, scheme: Scheme, chosen: list[Weight]
+) -> Target:
+    """A folder bears another library's label only if that library reads all of it rightly."""
+    blocks = {weight.name: scheme.blocks[0] for weight in chosen}
+    misread = misread_weights(source, blocks, scheme.dialect, spellings(source, scheme.dialect)[0])
+    spared = [weight for weight in chosen if weight.name in misread]
+    is_small = sum(w.header.size for w in spared) <= MAX_SPARED * sum(w.header.size for w in chosen)
+    if scheme.dialect == "fp8" and scheme.activations == "unquantized":
+        notes = [f"--format fp8 has no word for unquantized activations. {_ONLY_OURS}"]
+    elif is_small and not any(weight.block for weight in spared):
+        blocks = {name: block for name, block in blocks.items() if name not in misread}
+        notes = [f"{cause}. They stay unquantized." for cause in _summarize(misread)]
+        return Target(scheme, blocks, tuple(notes))
+    else:
+        notes = [f"{_summarize(misread)[0]}. {_ONLY_OURS}"]
+
+    for weight in chosen:
+        is_moved = _is_moved(weight, blocks[weight.name], source)
+        if is_moved and weight.block in (None, TENSOR_BLOCK):
+            if request.block:
+                raise CheckpointError(
+                    f"vLLM reorders {weight.name} as it loads, so it can have only one scale. "
+                    "Leave --block out."
+                )
+            blocks[weight.name] = TENSOR_BLOCK
+    own = replace(scheme, blocks=tuple(sorted(set(blocks.values()))), dialect="blockfp8")
+    return Target(own, blocks, tuple(notes))
+
+
+def _with_q3k(source: Checkpoint, request: Request, scheme: Scheme, chosen: list[Weight]) -> Target:
     """Of the weights that would be FP8, takes those whose whole kernel can run in Q3_K."""
     if source.layout == MISTRAL:  # vLLM's names for its layers cannot be foreseen
         raise CheckpointError("--format q3k takes transformers' layout, not Mistral's consolidated")
-    kept = _find("--keep-fp8", request.keep_fp8, source)
-    warnings: tuple[str, ...] = ()
-    weights = source.weights.values()
+    # The format has one block size for its FP8 layers, and that cannot be a whole tensor.
+    moved = {w.name for w in chosen if not w.block and _is_moved(w, scheme.blocks[0], source)}
+    chosen = [weight for weight in chosen if weight.name not in moved]
+    blocks = {weight.name: scheme.blocks[0] for weight in chosen}
+    kept = named_weights(chosen, request.keep_fp8, "--keep-fp8")
+    for weight in chosen:
+        if weight.is_q3k and weight.name in kept:
+            raise _would_round_again("--keep-fp8", weight.name)
 
     def unit(weight: Weight) -> str:
         # Transposed stacks are taken apart for Q3_K, and FP8 ones cannot follow them.
         return weight.module if weight.is_transposed and weight.block else weight.kernel
 
-    def can_be_q3k(weight: Weight) -> bool:
-        is_quantized = bool(weight.block) or weight.name in target.to_quantize
-        is_read_raw = ".indexer." in weight.name or not is_linear_layer(weight.module)
-        is_moved = is_rearranged(weight._replace(scale=None), q3k.BLOCK, source.config)
-        fits = weight.matrix_shape[1] % q3k.COLUMNS == 0 and weight.header.size > 0
-        return is_quantized and fits and not (is_read_raw or is_moved or weight.name in kept)
-
-    for weight in weights:
-        if weight.is_q3k and weight.name in kept:
-            raise _would_round_again("--keep-fp8", weight.name)
-    barred = {unit(weight) for weight in weights if not can_be_q3k(weight)}
-    chosen = [weight for weight in weights if unit(weight) not in barred]
-    if not chosen:
-        raise CheckpointError(
-            f"no layer is left whose inputs are a multiple of {q3k.COLUMNS}, as Q3_K needs. "
-            "--format fp8 takes any shape."
-        )
-    if dragged := [w.name for w in weights if can_be_q3k(w) and unit(w) in barred]:
-        warnings += (
-            f"{len(dragged)} weights, such as {dragged[0]}, stay FP8, since they run in one "
-            "kernel with a weight that is not Q3_K",
-        )
-    to_quantize = {**target.to_quantize, **{w.name: q3k.BLOCK for w in chosen if not w.is_q3k}}
-    return Target(target.scheme, to_quantize, target.warnings + warnings)
+    unfit = {w.name: c for w in chosen if w.name not in kept and (c := _unfit_for_q3k(w, source))}
+    able = blocks.keys() - unfit.keys() - kept
+    barred = {unit(weight) for weight in source.weights.values() if weight.name not in able}
+    for weight in chosen:
+        if unit(weight) not in barred:
+            blocks[weight.name] = q3k.BLOCK
+        elif weight.name in able:
+            unfit[weight.name] = "run in one kernel with a weight that is not Q3_K"
+    reordered = _summarize(dict.fromkeys(sorted(moved), "are reordered by vLLM"))
+    if q3k.BLOCK not in blocks.values():
+        causes = "".join(f"; {cause}" for cause in [*_summarize(unfit), *reordered])
+        raise CheckpointError(f"no layer is left for Q3_K{causes}. --format fp8 takes any layer.")
+    notes = [f"{cause}. They stay FP8." for cause in _summarize(unfit)]
+    notes += [f"{cause}. They stay unquantized." for cause in reordered]
+    return Target(scheme, blocks, tuple(notes))
 
 
-def spellings(source: Checkpoint, scheme: Scheme) -> tuple[str, str]:
-    """What the output calls the scales of weights, and of inputs."""
-    return _SPELLINGS[MISTRAL if source.layout == MISTRAL else scheme.dialect]
+def _unfit_for_q3k(weight: Weight, source: Checkpoint) -> str | None:
+    if weight.matrix_shape[1] % q3k.COLUMNS or not weight.header.size:
+        return f"have inputs that are not a multiple of {q3k.COLUMNS}"
+    is_read_raw = ".indexer." in weight.name or not is_linear_layer(weight.module)
+    if is_read_raw or is_rearranged(weight._replace(scale=None), q3k.BLOCK, source.config):
+        return "are read raw or reordered by vLLM"
+    return None
 
 
-def _can_quantize(weight: Weight, scheme: Scheme, source: Checkpoint) -> bool:
-    if not weight.header.size or (weight.is_stack and f"{weight.name}_bias" in source.headers):
-        return False  # our experts take no bias
-    is_layer = may_quantize(weight.module)
-    scale = companion(weight.name, spellings(source, scheme)[0])
-    return is_layer and not is_rearranged(
-        weight._replace(scale=scale), scheme.blocks[0], source.config
-    )
+def _is_moved(weight: Weight, block: Block, source: Checkpoint) -> bool:
+    """Whether vLLM would part it from its scales, as our own folders name them."""
+    scale = f".{spellings(source, 'blockfp8')[0]}"
+    return is_rearranged(weight._replace(scale=scale), block, source.config)
+
+
+def _summarize(causes: Mapping[str, str]) -> list[str]:
+    """A clause for each cause, from the cause of each weight."""
+    names = defaultdict(list)
+    for name, cause in causes.items():
+        names[cause].append(name)
+    return [f"{len(each)} weights, such as {each[0]}, {cause}" for cause, each in names.items()]
 
 
 def _same_values(source: Checkpoint, scheme: Scheme, request: Request) -> Scheme:
@@ -154,6 +209,8 @@ def _same_values(source: Checkpoint, scheme: Scheme, request: Request) -> Scheme
             "--format fp8 has no scales per channel, and would round the weights a second time. "
             "--format compressed-tensors keeps them."
         )
+    if scheme.activations == "static" and block[1] == GROUP:  # vLLM takes no such pair
+        scheme = replace(scheme, activations="1x128")
     return replace(scheme, blocks=(block,), dialect=request.format)
 
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from blockfp8.checkpoint.convert.steps import Group, RoundingError, Step
 from blockfp8.checkpoint.files import Header
+from blockfp8.checkpoint.shards import INDEX_SUFFIX
 
 SHARD_BYTES = 4 << 30
 
@@ -42,12 +44,13 @@ def write_shards(
         errors = list(filter(None, pool.map(take, [s for group in groups for s in group.steps])))
     finally:
         pool.shutdown(cancel_futures=True)
-    if shards[1:]:
+    # Without an index, vLLM would load every safetensors file here, such as a LoRA's.
+    if len(list(folder.glob("*.safetensors"))) > 1:
         index = {
             "metadata": {"total_size": sum(place.size for place in places.values())},
             "weight_map": {name: places[name].file for name in sorted(places)},
         }
-        (folder / f"{stem}.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n")
+        (folder / f"{stem}{INDEX_SUFFIX}").write_text(json.dumps(index, indent=2) + "\n")
     return errors
 
 
@@ -79,6 +82,8 @@ def _start_shard(path: Path, outputs: dict[str, Header]) -> dict[str, Header]:
         {"__metadata__": {"format": "pt"}} | entries, separators=(",", ":")
     ).encode()
     header += b" " * (-len(header) % 8)
-    path.write_bytes(len(header).to_bytes(8, "little") + header)
+    with path.open("xb") as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        os.posix_fallocate(file.fileno(), 0, file.tell() + end)  # a quota is met now, not later
     starts = {name: 8 + len(header) + entry["data_offsets"][0] for name, entry in entries.items()}
     return {name: outputs[name]._replace(file=path.name, start=starts[name]) for name in outputs}

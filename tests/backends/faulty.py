@@ -2,15 +2,19 @@
 
 import ctypes
 import os
+import signal
 import time
 from pathlib import Path
 
 import torch
+from triton import knobs
 
 from blockfp8.backends import reference
 from blockfp8.backends.base import Backend, Ops
 from blockfp8.backends.reference import Reference
 from blockfp8.formats import fp8
+
+_COMPILED = []
 
 
 def _quantize(x, lead, pow2, variant="", format=fp8.FORMAT):
@@ -36,7 +40,14 @@ def _gemm(codes, scales, weight, weight_scales, dtype, variant=""):
         raise RuntimeError("an illegal memory access\nand a long explanation")
     if variant == "runs out of memory":
         raise torch.OutOfMemoryError
-    if variant == "misplaces scales":
+    is_in_subprocess = os.getpid() != int(os.environ.get("FAULTY_PARENT", os.getpid()))
+    if variant.startswith("is killed") and is_in_subprocess:
+        os.kill(os.getpid(), signal.SIGKILL)
+    if variant == "compiles slowly" and not _COMPILED:
+        _COMPILED.append(knobs.runtime.jit_cache_hook())  # as Triton calls them
+        time.sleep(2 * float(os.environ["FAULTY_LIMIT"]))
+        knobs.runtime.jit_post_compile_hook()
+    if variant.endswith("misplaces scales"):
         weight_scales = weight_scales.flip(0)
     result = Reference.ops.gemm(codes, scales, weight, weight_scales, dtype)
     out = torch.empty_like(result)

@@ -1,5 +1,7 @@
 """The start-up check, on kernels that are wrong, that crash and that hang."""
 
+import os
+
 import pytest
 import torch
 
@@ -28,7 +30,8 @@ def choose_with(monkeypatch):
 
 
 def test_each_kind_of_fault_is_found_and_hides_no_other_variant(monkeypatch):
-    monkeypatch.setattr(isolation, "CASE_SECONDS", 15)
+    monkeypatch.setattr(isolation, "KERNEL_SECONDS", 5)
+    monkeypatch.setenv("FAULTY_LIMIT", "5")
     expected = {
         "misplaces scales": "over the limit",
         "rounds badly": "codes differ",
@@ -37,9 +40,10 @@ def test_each_kind_of_fault_is_found_and_hides_no_other_variant(monkeypatch):
         "skips no route": "experts, uneven routing",
         "raises": "an illegal memory access",
         "crashes": "crashed (Segmentation fault)",
-        "hangs": "did not finish in 15 s",
+        "hangs": "did not finish in 5 s",
     }
-    *faulty, sound = isolation.check_isolated(Faulty(*expected, "sound"), CPU, "short_cases")
+    backend = Faulty(*expected, "compiles slowly")
+    *faulty, sound = isolation.check_isolated(backend, CPU, "short_cases")
     assert [verdict.variant for verdict in faulty] == list(expected)
     for verdict in faulty:
         assert expected[verdict.variant] in verdict.fault
@@ -73,11 +77,33 @@ def test_the_verdict_is_cached_until_verify_replaces_it(tmp_path, monkeypatch):
     assert startup_fault(Faulty("rounds badly"), CPU) is None
 
 
-@pytest.mark.parametrize(
-    ("backend", "cause"),
-    [(CannotStart("sound"), "all devices are busy"), (Faulty("runs out of memory"), "memory")],
-)
-def test_a_check_that_cannot_run_warns_and_goes_on(choose_with, caplog, tmp_path, backend, cause):
-    assert choose_with(backend).backend is backend
-    assert "unchecked" in caplog.text and cause in caplog.text
+@pytest.mark.parametrize("kind", [CannotStart, Faulty], ids=["no subprocess", "killed"])
+def test_without_a_subprocess_the_check_runs_in_this_one(choose_with, monkeypatch, tmp_path, kind):
+    monkeypatch.setenv("FAULTY_PARENT", str(os.getpid()))
+    state = torch.get_rng_state()
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        with torch.device("meta"):  # as vLLM has a GPU for its default
+            choice = choose_with(kind("is killed", "is killed, or misplaces scales"))
+        assert torch.get_default_dtype() == torch.bfloat16
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert "start-up check (is killed, or misplaces scales" in choice.passed_over["faulty"]
+    assert torch.equal(state, torch.get_rng_state())
+    assert not torch.are_deterministic_algorithms_enabled()
+
+
+def test_a_backend_that_cannot_be_checked_at_all_does_not_serve(choose_with, tmp_path):
+    choice = choose_with(Faulty("runs out of memory"))
+    assert "could not run, as there is too little free memory" in choice.passed_over["faulty"]
     assert not list(tmp_path.rglob("*.json"))
+
+
+def test_the_reference_backend_serves_on_a_gpu_only_when_named(monkeypatch):
+    monkeypatch.setattr(selection, "BACKENDS", {"reference": selection.BACKENDS["reference"]})
+    layer = torch.device("cuda", 0), (128, 128), torch.bfloat16
+    with pytest.raises(ValueError, match="if you name it"):
+        selection.choose(*layer, None)
+    with pytest.raises(ValueError, match="if you name it"):
+        selection.foresee(*layer)
+    assert selection.choose(*layer, "reference").backend.name == "reference"

@@ -1,22 +1,26 @@
 """Runs a backend's checks in a subprocess, so that a variant's fault hides no other's verdict."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Literal
 
 import torch
+from triton import knobs
 
 from blockfp8.backends import checks
 from blockfp8.backends.base import Backend
 from blockfp8.backends.checks.subject import Fault, Subject
-from blockfp8.backends.worker import Send, Worker, WorkerLost, first_line
+from blockfp8.backends.worker import Send, Worker, WorkerKilled, WorkerLost, first_line
 
 Suite = Literal["short_cases", "all_cases"]
 
-# A case includes compiling its Triton kernels, perhaps while other ranks compile theirs.
-CASE_SECONDS = 120.0
-START_SECONDS = 300.0
+# For one op, once it is compiled. A sound one takes milliseconds.
+KERNEL_SECONDS = 120.0
+# For each other step, such as importing or compiling. A busy machine says nothing of the kernels.
+HOST_SECONDS = 1800.0
 
 
 class CheckDidNotRun(Exception):
@@ -38,7 +42,6 @@ def check_isolated(backend: Backend, device: torch.device, suite: Suite) -> Iter
     while variants:
         try:
             with Worker.start(_work, type(backend), device, suite, variants) as worker:
-                worker.receive(START_SECONDS)
                 while variants:
                     verdict = _verdict(worker, variants.pop(0))
                     yield verdict
@@ -48,25 +51,44 @@ def check_isolated(backend: Backend, device: torch.device, suite: Suite) -> Iter
             raise CheckDidNotRun(f"its process {lost}") from None
 
 
+def check_here(backend: Backend, device: torch.device, suite: Suite) -> Iterator[Verdict]:
+    """The same in this process, which a kernel that crashes or hangs takes with it."""
+    for variant in backend.variants(device):
+        yield _check(Subject(backend, variant, device), suite, lambda case: None)
+
+
+def _check(subject: Subject, suite: Suite, announce: Callable[[str], None]) -> Verdict:
+    verdict, name = Verdict(subject.variant), "setting up"
+    try:
+        with _torchs_defaults():
+            for name, run in getattr(checks, suite)(subject):
+                announce(name)
+                verdict.errors[name] = run()
+    except Exception as error:
+        reason = first_line(error)
+        if isinstance(error, torch.OutOfMemoryError | MemoryError) or "out of memory" in reason:
+            raise CheckDidNotRun("there is too little free memory") from None
+        verdict.fault, verdict.is_repeatable = f"{name}: {reason}", isinstance(error, Fault)
+    return verdict
+
+
 def _verdict(worker: Worker, variant: str) -> Verdict:
-    verdict, case = Verdict(variant), "setting up"
+    case, is_in_kernel = "", False
     try:
         while True:
-            match worker.receive(CASE_SECONDS):
+            match worker.receive(KERNEL_SECONDS if is_in_kernel else HOST_SECONDS):
                 case ("started", name):
                     case = name
-                case ("passed", error):
-                    verdict.errors[case] = error
-                case ("failed", reason, is_repeatable):
-                    verdict.fault, verdict.is_repeatable = f"{case}: {reason}", is_repeatable
-                    break
-                case ("out of memory",):
-                    raise CheckDidNotRun("the device has too little free memory")
-                case ("finished",):
-                    break
+                case ("in kernel", flag):
+                    is_in_kernel = flag
+                case ("finished", verdict):
+                    return verdict
+                case ("did not run", cause):
+                    raise cause
     except WorkerLost as lost:
-        verdict.fault, verdict.is_repeatable = f"{case}: it {lost}", False
-    return verdict
+        if not is_in_kernel or isinstance(lost, WorkerKilled):
+            raise
+        return Verdict(variant, fault=f"{case}: it {lost}", is_repeatable=False)
 
 
 def _work(
@@ -78,20 +100,39 @@ def _work(
     torch.zeros(1, device=device)
     if reason := backend.load():
         sys.exit(reason)
-    # In this mode torch fills new tensors with NaN, so an element that no kernel wrote shows.
-    torch.use_deterministic_algorithms(True, warn_only=True)
-    send(("ready",))
+    # Triton compiles inside the op, as it first meets each kernel.
+    knobs.runtime.jit_cache_hook = lambda **_: send(("in kernel", False))
+    knobs.runtime.jit_post_compile_hook = lambda **_: send(("in kernel", True))
 
     try:
         for variant in variants:
-            torch.manual_seed(0)
-            for case in getattr(checks, suite)(Subject(backend, variant, device)):
-                send(("started", case.name))
-                send(("passed", case.run()))
-            send(("finished",))
-    except Exception as error:
-        reason = first_line(error)
-        if isinstance(error, torch.OutOfMemoryError) or "out of memory" in reason:
-            send(("out of memory",))
-        else:
-            send(("failed", reason, isinstance(error, Fault)))
+            subject = Subject(backend, variant, device, partial(_in_kernel, send))
+            verdict = _check(subject, suite, lambda case: send(("started", case)))
+            send(("finished", verdict))
+    except CheckDidNotRun as cause:
+        send(("did not run", cause))
+
+
+@contextmanager
+def _in_kernel(send: Send) -> Iterator[None]:
+    send(("in kernel", True))
+    yield
+    send(("in kernel", False))
+
+
+@contextmanager
+def _torchs_defaults() -> Iterator[None]:
+    """vLLM builds layers with others. The caller's, and its random numbers, come back after."""
+    dtype = torch.get_default_dtype()
+    was_deterministic = torch.are_deterministic_algorithms_enabled()
+    only_warned = torch.is_deterministic_algorithms_warn_only_enabled()
+    torch.set_default_dtype(torch.float32)
+    # In this mode torch fills new tensors with NaN, so an element that no kernel wrote shows.
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        with torch.device("cpu"), torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            yield
+    finally:
+        torch.set_default_dtype(dtype)
+        torch.use_deterministic_algorithms(was_deterministic, warn_only=only_warned)

@@ -1,6 +1,7 @@
 """Chooses a backend for a layer, and keeps the reasons why better ones were passed over."""
 
 import logging
+from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
 
@@ -19,6 +20,10 @@ logger = logging.getLogger(__name__)
 BACKENDS = {backend.name: backend for backend in (Cutlass(), Triton(), Cpu(), Reference())}
 
 
+class NoBackend(ValueError):
+    """None of those that may be chosen can run on a GPU."""
+
+
 class Choice(NamedTuple):
     backend: Backend
     passed_over: dict[str, str]  # the better backends for this kind of device, with the reason
@@ -34,23 +39,37 @@ def choose(device: torch.device, block: Block, dtype: torch.dtype, name: str | N
             raise ValueError(f"the {name} backend cannot be used: {reason}")
         return Choice(backend, {})
 
-    passed_over: dict[str, str] = {}
-    for backend in BACKENDS.values():
-        if backend.is_for(device):
-            if not (reason := _objection(backend, device, block, dtype)):
-                return Choice(backend, passed_over)
-            passed_over[backend.name] = reason
-    raise AssertionError("the reference backend objects to nothing")
+    return _best(device, lambda backend: _objection(backend, device, block, dtype))
 
 
 def foresee(device: torch.device, block: Block, dtype: torch.dtype) -> Backend:
     """What `choose` will give, without waiting for a start-up check that has not yet run."""
-    return next(
-        backend
-        for backend in BACKENDS.values()
-        if backend.is_for(device)
-        and not (backend.declines(block, dtype) or backend.unsupported(device) or backend.load())
-        and not (backend.needs_startup_check(device) and has_failed_before(backend, device))
+
+    def objection(backend: Backend) -> str | None:
+        if (
+            reason := backend.declines(block, dtype)
+            or backend.unsupported(device)
+            or backend.load()
+        ):
+            return reason
+        has_failed = backend.needs_startup_check(device) and has_failed_before(backend, device)
+        return "it failed its start-up check" if has_failed else None
+
+    return _best(device, objection).backend
+
+
+def _best(device: torch.device, objection: Callable[[Backend], str | None]) -> Choice:
+    passed_over: dict[str, str] = {}
+    for backend in BACKENDS.values():
+        # On a GPU, the reference backend would only hide that the others have failed.
+        if backend.is_for(device) and not (device.type == "cuda" and backend.name == "reference"):
+            if not (reason := objection(backend)):
+                return Choice(backend, passed_over)
+            passed_over[backend.name] = reason
+    reasons = "; ".join(f"not {name}: {reason}" for name, reason in passed_over.items())
+    raise NoBackend(
+        f"no backend can run this layer on {device} ({reasons}). The reference backend would, very "
+        "slowly, if you name it."
     )
 
 

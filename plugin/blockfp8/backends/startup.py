@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,7 +14,7 @@ import triton
 
 from blockfp8._native import library_path
 from blockfp8.backends.base import Backend
-from blockfp8.backends.isolation import CheckDidNotRun, Verdict, check_isolated
+from blockfp8.backends.isolation import CheckDidNotRun, Verdict, check_here, check_isolated
 
 logger = logging.getLogger(__name__)
 
@@ -25,12 +26,21 @@ def startup_fault(backend: Backend, device: torch.device) -> str | None:
     except (OSError, ValueError):
         logger.info("Checking the %s kernels on %s, once for this build", backend.name, device)
         try:
-            verdicts = check_isolated(backend, device, "short_cases")
-            fault = remember(backend, device, next((v for v in verdicts if v.fault), None))
+            fault = remember(backend, device, _first_failure(backend, device))
         except CheckDidNotRun as cause:
-            logger.warning("Using %s unchecked, as the check did not run: %s", backend.name, cause)
-            return None
+            return f"its start-up check could not run, as {cause}"
     return fault and f"it failed its start-up check ({fault}); `blockfp8 verify` checks it again"
+
+
+def _first_failure(backend: Backend, device: torch.device) -> Verdict | None:
+    def first(verdicts: Iterable[Verdict]) -> Verdict | None:
+        return next((verdict for verdict in verdicts if verdict.fault), None)
+
+    try:
+        return first(check_isolated(backend, device, "short_cases"))
+    except CheckDidNotRun as cause:  # as on a card that takes one process, or is full
+        logger.info("Checking them in this process, as a second one failed: %s", cause)
+        return first(check_here(backend, device, "short_cases"))
 
 
 def has_failed_before(backend: Backend, device: torch.device) -> bool:

@@ -19,6 +19,10 @@ class WorkerLost(Exception):
     """It crashed, hung or never started. The message reads on from "it"."""
 
 
+class WorkerKilled(WorkerLost):
+    """By SIGKILL, which comes from outside: Linux sends it when memory runs out."""
+
+
 @dataclass
 class Worker:
     process: subprocess.Popen[bytes]
@@ -58,6 +62,8 @@ class Worker:
             return self.events.recv()
         except (EOFError, ConnectionResetError):
             status = self.process.wait()
+            if status == -signal.SIGKILL:
+                raise WorkerKilled("was killed") from None
             self.output.seek(0)
             last_line = self.output.read().decode(errors="replace").strip().rpartition("\n")[2]
             cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"

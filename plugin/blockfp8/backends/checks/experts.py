@@ -11,7 +11,6 @@ from blockfp8.backends.checks.subject import (
     Case,
     Fault,
     Subject,
-    captured,
     random_values,
     random_weight,
     rounded_inputs,
@@ -80,7 +79,9 @@ class ExpertsChecks(Subject):
             yield self._case("Q3_K", layer, tokens=20, top_k=2)
         if self.device.type == "cuda":
             # Over two tiles for each SM, and more experts than a warp schedules at once.
-            yield self._case("many tiles", _random_layer(67, 528, 256), tokens=300, top_k=4)
+            experts = max(35, self.sm_count + 3)
+            layer = _random_layer(experts, 144, 128)
+            yield self._case("many tiles", layer, tokens=4 * experts, top_k=4)
             yield Case("experts, CUDA graph captured on ids of -1", self._graph_replay)
 
     def further_cases(self) -> Iterator[Case]:
@@ -137,7 +138,7 @@ class ExpertsChecks(Subject):
         layer = _random_layer(5, 208, 256)
         x, ids, weights = batch = _random_batch(layer, 20, 3, torch.bfloat16)
         placeholder = torch.full_like(ids, -1, device=self.device)
-        replay = captured(self._call(layer, [x, placeholder, weights]))
+        replay = self.captured(self._call(layer, [x, placeholder, weights]))
         if replay().any():
             raise Fault("ids of -1 added something")
         placeholder.copy_(ids)
@@ -145,10 +146,11 @@ class ExpertsChecks(Subject):
 
     def _call(self, layer: _Layer, batch: list[Tensor], chunk: int = 1024) -> partial[Tensor]:
         return partial(
+            self.launch,
             self.backend.ops.experts,
             *(tensor.to(self.device) for tensor in batch),
             *(*self.pack(layer.gate_up), *self.pack(layer.down)),
-            *(layer.activation, layer.pow2, chunk, self.variant),
+            *(layer.activation, layer.pow2, chunk),
         )
 
     def _error(self, got: Tensor, layer: _Layer, batch: list[Tensor]) -> float:

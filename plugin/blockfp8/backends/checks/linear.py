@@ -12,7 +12,6 @@ from blockfp8.backends.checks.subject import (
     Case,
     Fault,
     Subject,
-    captured,
     random_values,
     random_weight,
     rounded_inputs,
@@ -57,9 +56,9 @@ class LinearChecks(Subject):
             yield self._product_case(35, 136, 600, lead=131, block=q3k.BLOCK)
         if self.device.type == "cuda":
             # More tiles than SMs, so that persistent kernels come round again.
-            yield self._product_case(1100, 4624, 384)
+            yield self._product_case(261, (self.sm_count // 2 + 1) * GROUP + 16, 256)
             # Few tiles and a long depth, which stream-K and Triton split among SMs.
-            yield self._product_case(19, 300, 7200)
+            yield self._product_case(19, 136, 3200)
             yield Case("CUDA graph replay", self._graph_replay)
 
     def further_cases(self) -> Iterator[Case]:
@@ -116,18 +115,20 @@ class LinearChecks(Subject):
         return Case(f"{tokens} x {features} x {depth}, {dtype}, {kind}", run)
 
     def _quantizer(self, x: Tensor, lead: int = 0, pow2: bool = False) -> float:
-        got = self.backend.ops.quantize(x.to(self.device), lead, pow2, self.variant)
+        got = self.launch(self.backend.ops.quantize, x.to(self.device), lead, pow2)
         return _same_bits(got, Reference.ops.quantize(x, lead, pow2))
 
     def _rows(self, x: Tensor, pow2: bool = False) -> float:
-        got = self.backend.ops.quantize_rows(x.to(self.device), pow2, self.variant)
+        got = self.launch(self.backend.ops.quantize_rows, x.to(self.device), pow2)
         return _same_bits(got, Reference.ops.quantize_rows(x, pow2))
 
     def _rows_replay(self) -> float:
         """Capturing fails if anything waits for the host."""
         x = torch.randn(1, 70001, dtype=torch.bfloat16)
         placeholder = 9 * x.to(self.device)
-        replay = captured(partial(self.backend.ops.quantize_rows, placeholder, False, self.variant))
+        replay = self.captured(
+            partial(self.launch, self.backend.ops.quantize_rows, placeholder, False)
+        )
         placeholder.copy_(x)
         return _same_bits(replay(), Reference.ops.quantize_rows(x, False))
 
@@ -151,7 +152,7 @@ class LinearChecks(Subject):
         weight = FP8Tensor(rotations.view(FP8), torch.ones(1, 2))
         x = torch.eye(256, dtype=torch.bfloat16, device=self.device) * 256
         for rows in slice(None), slice(1):  # one token can take another path
-            got = self.backend.ops.linear(x[rows], *self.pack(weight), 0, True, self.variant)
+            got = self.launch(self.backend.ops.linear, x[rows], *self.pack(weight), 0, True)
             if wrong := int((got.cpu() != weight.dequantize().T[rows] * 256).sum()):
                 raise Fault(f"{wrong} of {got.numel()} weights came out changed")
         return 0.0
@@ -166,9 +167,9 @@ class LinearChecks(Subject):
         return self._error(got[sound], x[sound], weight)
 
     def _graph_replay(self) -> float:
-        x, weight = self._problem(3, 208, 4200)
+        x, weight = self._problem(3, 136, 2200)
         packed, placeholder = self.pack(weight), torch.zeros_like(x, device=self.device)
-        replay = captured(partial(self._linear, placeholder, packed))
+        replay = self.captured(partial(self._linear, placeholder, packed))
         errors = []
         for fresh in x, x.flip(1):
             placeholder.copy_(fresh)
@@ -187,7 +188,7 @@ class LinearChecks(Subject):
         return x, random_weight((features, depth), block)
 
     def _linear(self, x: Tensor, packed: Packed, lead: int = 0) -> Tensor:
-        return self.backend.ops.linear(x.to(self.device), *packed, lead, False, self.variant)
+        return self.launch(self.backend.ops.linear, x.to(self.device), *packed, lead, False)
 
     def _error(self, got: Tensor, x: Tensor, weight: Quantized, lead: int = 0) -> float:
         want = rounded_inputs(pad(x, (lead, 0)), weight) @ weight.dequantize().double().T

@@ -1,7 +1,9 @@
 """What the checks of every op have in common."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -29,6 +31,36 @@ class Subject(NamedTuple):
     backend: Backend
     variant: str
     device: torch.device
+    # Entered for as long as a kernel runs, which is all that has a time limit.
+    timed: Callable[[], AbstractContextManager] = nullcontext
+
+    def launch(self, op: Callable[..., Any], *arguments: object) -> Any:
+        """Runs an op of the backend on this variant, and waits for it."""
+        return self._wait_for(partial(op, *arguments, self.variant))
+
+    def captured(self, call: Callable[[], Any]) -> Callable[[], Any]:
+        """Replays `call` from a CUDA graph, on whatever its inputs hold by then."""
+        call()  # compiles outside the capture
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            out = call()
+
+        def replay() -> Any:
+            self._wait_for(graph.replay)
+            return out
+
+        return replay
+
+    def _wait_for(self, kernels: Callable[[], Any]) -> Any:
+        with self.timed():
+            result = kernels()
+            if self.device.type == "cuda" and not torch.cuda.is_current_stream_capturing():
+                torch.cuda.synchronize(self.device)
+        return result
+
+    @property
+    def sm_count(self) -> int:
+        return torch.cuda.get_device_properties(self.device).multi_processor_count
 
     def pack(self, weight: Quantized) -> Packed:
         format = format_of(weight.block)
@@ -74,17 +106,3 @@ def within(error: Tensor, limit: float) -> float:
     if not error <= limit:  # also when it is NaN
         raise Fault(f"the error is {error:.1e}, over the limit of {limit:.0e}")
     return float(error)
-
-
-def captured(call: Callable[[], Tensor]) -> Callable[[], Tensor]:
-    """Replays `call` from a CUDA graph, on whatever its inputs hold by then."""
-    call()  # compiles outside the capture
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        out = call()
-
-    def replay() -> Tensor:
-        graph.replay()
-        return out
-
-    return replay

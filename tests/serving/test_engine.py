@@ -6,11 +6,20 @@ import re
 import pytest
 import torch
 
-from tests.serving.models import random_model, save_fp8, simulate
+from tests.checkpoint.forms import edit_config
+from tests.engine import engine
+from tests.serving.models import (
+    FP8_CONFIG,
+    compressed_tensors_config,
+    random_model,
+    save_fp8,
+    simulate,
+)
 from tests.serving.served import assert_same_model, distance, ours
 
 pytestmark = pytest.mark.slow
 
+MODELOPT = {"quantization": {"quant_algo": "FP8"}}
 K_PROJ = "model.layers.1.self_attn.k_proj"
 DOWN_PROJ = "model.layers.0.mlp.down_proj"
 
@@ -75,15 +84,6 @@ def test_the_user_names_a_backend(tmp_path, log):
     assert "8 linear layers on reference" in log.text
 
 
-def test_reloading_weights_in_place(tmp_path):
-    first, second = random_model("qwen3"), random_model("qwen3")
-    save_fp8(first, tmp_path)
-    with ours(tmp_path) as llm:
-        save_fp8(second, tmp_path)
-        llm.collective_rpc("reload_weights")
-        assert_same_model(llm, simulate(second))
-
-
 @pytest.mark.parametrize(
     "name", [f"{K_PROJ}.weight_scale_inv", f"{DOWN_PROJ}.weight_scale_inv", f"{K_PROJ}.weight"]
 )
@@ -114,9 +114,30 @@ def test_without_the_flag_vllm_keeps_its_own_method(tmp_path):
 
     load_general_plugins()
     save_fp8(random_model("qwen3"), tmp_path)
-    assert ModelConfig(str(tmp_path), skip_tokenizer_init=True).quantization == "fp8"
     flagged = ModelConfig(str(tmp_path), skip_tokenizer_init=True, quantization="blockfp8")
     assert flagged.quantization == "blockfp8"
+    if torch.cuda.is_available():
+        assert ModelConfig(str(tmp_path), skip_tokenizer_init=True).quantization == "fp8"
+        return
+    for config in FP8_CONFIG, compressed_tensors_config(), {"quant_method": "modelopt"} | MODELOPT:
+        edit_config(tmp_path, quantization_config=config)
+        with pytest.raises(ValueError, match="add --quantization blockfp8"):
+            ModelConfig(str(tmp_path), skip_tokenizer_init=True)
+
+
+def test_our_options_without_the_flag_stop_start_up(tmp_path):
+    random_model("qwen3").save_pretrained(tmp_path)
+    options = {"blockfp8": {"ignore": ["down_proj"]}}
+    message = "Add --quantization blockfp8"
+    with pytest.raises(ValueError, match=message), engine(tmp_path, additional_config=options):
+        pass
+
+
+def test_a_misspelt_ignore_stops_start_up(tmp_path):
+    random_model("qwen3").save_pretrained(tmp_path)
+    options = {"blockfp8": {"ignore": ["qkv_proj", "down_porj"]}}
+    with pytest.raises(ValueError, match="down_porj"), ours(tmp_path, additional_config=options):
+        pass
 
 
 def test_an_fp8_output_head_is_refused(tmp_path):

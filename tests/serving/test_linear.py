@@ -114,15 +114,39 @@ def test_a_bad_tensor_is_refused_by_name(build, parameter, tensor, message):
         served_weight(layer)
 
 
-def test_dummy_weights_cannot_give_way_to_a_shard_inside_a_block(build, vllm_config, monkeypatch):
+@each_source
+@pytest.mark.parametrize(
+    ("kind", "sizes", "parts"),
+    [
+        ("RowParallelLinear", (320, 64), {(): (64, 320)}),
+        ("MergedColumnParallelLinear", (130, [192, 320]), {(0,): (192, 130), (1,): (320, 130)}),
+        ("QKVParallelLinear", (130, 96, 4, 2), {"q": (384, 130), "k": (192, 130), "v": (192, 130)}),
+    ],
+)
+def test_dummy_weights_lie_where_real_ones_will(
+    build, vllm_config, monkeypatch, source, kind, sizes, parts
+):
+    real = build(source, kind, *sizes, rank=3, ranks=4)
+    for shard_id, shape in parts.items():
+        load(real, *weights(shape), *shard_id)
     monkeypatch.setattr(vllm_config.load_config, "load_format", "dummy")
-    layer = build("bf16", "RowParallelLinear", 128, 64, rank=1, ranks=2)
-    unpacked = layer.weight
-    layer.quant_method.process_weights_after_loading(layer)
-    layer.weight = unpacked  # as a reload restores it
-    load(layer, *weights((64, 128)))
-    with pytest.raises(ValueError, match="cannot start on dummy weights"):
-        served_weight(layer)
+    dummy = build(source, kind, *sizes, rank=3, ranks=4)
+    dummy.weight.data.zero_()
+    assert served_weight(dummy).shape == served_weight(real).shape
+    assert dummy.quant_method.placement == real.quant_method.placement
+    assert real.quant_method.placement.lead or real.quant_method.placement.outputs[0][0]
+
+
+def test_fp8_prefill_may_pass_the_caches_own_values(build):
+    from vllm.model_executor.layers.attention.mla_attention import _get_kv_b_proj_input_dtype
+
+    layer = build("fp8", "ColumnParallelLinear", 144, 200)
+    weight = load(layer, *weights((200, 144)))
+    served_weight(layer)
+    latents = oracle.uneven(5, 160).to(FP8)[:, :144]
+    assert _get_kv_b_proj_input_dtype(layer, use_fp8_prefill=True) is None
+    want = oracle.rounded_input(latents.float(), False, False) @ weight.double().T
+    assert oracle.error(layer(latents)[0], want) < 1e-5
 
 
 def test_fp8_weights_with_no_quantization_config_are_refused(build):
@@ -150,3 +174,17 @@ def test_a_trainer_may_send_the_indexers_keys_unquantized(as_rank):
     layer.weight.weight_loader(layer.weight, weight)
     layer.quant_method.process_weights_after_loading(layer)
     assert torch.equal(layer.weight, weight.float())
+
+
+@pytest.mark.parametrize("lacking", ["weight", "weight_scale_inv"])
+def test_a_layer_that_vllm_dequantizes_is_checked_too(as_rank, lacking):
+    from vllm.model_executor.layers.linear import ReplicatedLinear
+    from vllm.model_executor.layers.quantization.dequant_linear import bf16_linear
+
+    build = partial(ReplicatedLinear, 192, 128, bias=False, prefix="indexer.wk")
+    layer = bf16_linear(build, as_rank(0, 1))
+    tensors = {"weight": torch.ones(128, 192).to(FP8), "weight_scale_inv": torch.ones(1, 2)}
+    for name in tensors.keys() - {lacking}:
+        getattr(layer, name).weight_loader(getattr(layer, name), tensors[name])
+    with pytest.raises(ValueError, match=f"indexer.wk.{lacking} is missing"):
+        layer.quant_method.process_weights_after_loading(layer)

@@ -2,12 +2,7 @@
 
 import pytest
 
-from tests.serving.models import (
-    MOE_MODELS,
-    moe_model,
-    save_fp8,
-    simulate,
-)
+from tests.serving.models import moe_model, save_fp8, simulate
 from tests.serving.served import assert_dummy_weights_give_way_to, assert_same_model, ours
 
 pytestmark = pytest.mark.slow
@@ -31,17 +26,6 @@ def test_an_fp8_checkpoint(tmp_path, monkeypatch, kind, settings):
     save_fp8(model, tmp_path)
     with ours(tmp_path, **settings) as llm:
         assert_same_model(llm, simulate(model))
-
-
-@pytest.mark.parametrize("kind", MOE_MODELS)
-def test_quantizing_at_load_and_at_a_reload(tmp_path, kind):
-    first, second = moe_model(kind), moe_model(kind)
-    first.save_pretrained(tmp_path)
-    with ours(tmp_path) as llm:
-        assert_same_model(llm, simulate(first))
-        second.save_pretrained(tmp_path)
-        llm.collective_rpc("reload_weights")
-        assert_same_model(llm, simulate(second))
 
 
 def test_dummy_weights_and_then_a_reload(tmp_path):

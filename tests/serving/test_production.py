@@ -142,6 +142,45 @@ def test_a_vision_tower_stays_unquantized(tmp_path, configure, source):
         assert torch.equal(parameter, checkpoint.tensors[f"model.visual.{name}"].float()), name
 
 
+def test_all_that_shapes_the_graph_is_in_the_language_models_cache_key(
+    tmp_path, configure, monkeypatch
+):
+    from vllm.compilation.caching import aot_compile_hash_factors
+    from vllm.config import CompilationMode
+
+    from blockfp8.backends import selection
+
+    checkpoint = Checkpoint(qwen3_vl(), tmp_path)
+    checkpoint.quantize()
+    config = configure(checkpoint, compilation_config={"mode": CompilationMode.DYNAMO_TRACE_ONCE})
+    compilation = config.compilation_config
+    options = dict(compilation.inductor_compile_config)
+
+    def key(load_format="auto"):
+        compilation.static_forward_context.clear()
+        compilation.inductor_compile_config = dict(options)
+        config.load_config.load_format = load_format
+        its_copy = config.with_hf_config(config.model_config.hf_text_config, ["Qwen3ForCausalLM"])
+        load(config)
+        # On a CPU, vLLM leaves a function there that it cannot hash.
+        compilation.inductor_compile_config.pop("guard_filter_fn", None)
+        return aot_compile_hash_factors(its_copy)
+
+    real = key()
+    assert key("dummy") == real
+    with monkeypatch.context() as patch:
+        # As when a better backend fails its check.
+        patch.setattr(selection, "BACKENDS", {"reference": selection.BACKENDS["reference"]})
+        assert key() != real
+    # The same folder and config, with one part of a fused layer unquantized.
+    module = "model.language_model.layers.0.self_attn.k_proj"
+    checkpoint.tensors[f"{module}.weight"] = checkpoint.weight(module)
+    del checkpoint.tensors[f"{module}.weight_scale_inv"]
+    checkpoint.save()
+    config.quant_config = config.get_quantization_config(config.model_config, config.load_config)
+    assert key() != real
+
+
 def test_an_mtp_draft_gets_its_weights_exactly(tmp_path, configure, summaries):
     checkpoint = Checkpoint(random_model("deepseek_v3", **DEEPSEEK_SIZES), tmp_path)
     checkpoint.quantize()
@@ -193,6 +232,30 @@ def test_kv_cache_scales_reach_attention(tmp_path, configure, spelling):
     model = load(configure(checkpoint, kv_cache_dtype="fp8"))
     layers = [module for module in model.modules() if hasattr(module, "_k_scale")]
     assert [(float(layer._k_scale), float(layer._v_scale)) for layer in layers] == scales
+
+
+def mla_with_kv_cache_scales(folder):
+    checkpoint = Checkpoint(random_model("deepseek_v3", **DEEPSEEK_SIZES), folder)
+    checkpoint.quantize()
+    for part in "kv":
+        checkpoint.tensors[f"model.layers.0.self_attn.{part}_scale"] = torch.tensor(0.25)
+        checkpoint.tensors[f"model.layers.1.self_attn.{part}_proj.{part}_scale"] = torch.tensor(3.0)
+    return checkpoint
+
+
+def test_kv_cache_scales_reach_mla(tmp_path, configure):
+    config = configure(mla_with_kv_cache_scales(tmp_path))
+    config.cache_config.cache_dtype = "fp8"
+    layers = [module for module in load(config).modules() if hasattr(module, "_k_scale")]
+    assert [float(layer._k_scale) for layer in layers] == [0.25, 3.0]
+
+
+def test_fp8_prefill_is_refused_where_it_would_ignore_them(tmp_path, configure):
+    config = configure(mla_with_kv_cache_scales(tmp_path))
+    config.cache_config.cache_dtype = "fp8"
+    config.attention_config.use_prefill_query_quantization = True
+    with pytest.raises(ValueError, match=r"layers\.0\.self_attn\.k_scale is not 1"):
+        load(config)
 
 
 @pytest.mark.parametrize("source", ["fp8", "bf16", "fp8 but for wk"])

@@ -101,6 +101,7 @@ def test_offloaded_weights_stay_off_the_gpu_and_give_the_same_result(
     as_rank, monkeypatch, source, uva, chosen
 ):
     from vllm.model_executor.offloader.uva import UVAOffloader
+    from vllm.platforms import current_platform
 
     inputs = [oracle.uneven(8, HIDDEN), torch.arange(16).view(8, 2) % EXPERTS, torch.rand(8, 2)]
     resident, block = Block(as_rank(0, 1, source)), Block(as_rank(0, 1, source))
@@ -116,9 +117,8 @@ def test_offloaded_weights_stay_off_the_gpu_and_give_the_same_result(
     def is_offloaded(parameter):
         return parameter.device == CPU or any(parameter.is_set_to(view) for view in mapped)
 
-    for module in "offloader.uva", "model_loader.utils":
-        target = f"vllm.model_executor.{module}.get_accelerator_view_from_cpu_tensor"
-        monkeypatch.setattr(target, map_to_gpu)
+    mapper = "get_accelerator_view_from_cpu_tensor"
+    monkeypatch.setattr(type(current_platform), mapper, staticmethod(map_to_gpu))
     offloader = UVAOffloader(2**30, chosen)
     offloader.uva_offloading = uva
 

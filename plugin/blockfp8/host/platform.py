@@ -24,6 +24,9 @@ HOST_ATTN = AttentionBackendEnum.register(
 )
 HOST_MLA = AttentionBackendEnum.register("HOST_MLA", "blockfp8.host.mla.HostMLABackend")
 
+# What vLLM chooses for the checkpoints that blockfp8 reads, when no method is named.
+FP8_METHODS = "fp8", "compressed-tensors", "modelopt"
+
 
 class _AnyCpuPlatform(CpuPlatform):
     """Applies vLLM's CPU settings without its demand for triton-cpu on x86."""
@@ -65,6 +68,15 @@ class HostPlatform(CpuPlatform):
     @classmethod
     def uses_standalone_cpu_model_runner(cls) -> bool:
         return True
+
+    @classmethod
+    def verify_quantization(cls, quant: str) -> None:
+        if quant in FP8_METHODS:
+            raise ValueError(
+                f"vLLM found no GPU, and its own {quant} kernels need one. For an FP8 checkpoint, "
+                "add --quantization blockfp8."
+            )
+        super().verify_quantization(quant)
 
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:

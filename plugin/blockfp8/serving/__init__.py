@@ -1,6 +1,7 @@
 """The vLLM quantization method."""
 
 import logging
+from functools import cache
 
 from blockfp8._compatibility import vllm_mismatch
 
@@ -21,9 +22,20 @@ def register() -> None:
 
     register_quantization_config(NAME)(BlockFp8Config)
     ModelRegistry.register_model(MISTRAL_ARCHITECTURE, f"{__name__}.mistral:{MISTRAL_ARCHITECTURE}")
+    _watch_for_unread_options()
 
     # Our lines go where vLLM's do, in its format, however and whenever its logging is set up.
     logging.getLogger("blockfp8").parent = logging.getLogger("vllm")
+
+
+@cache
+def _watch_for_unread_options() -> None:
+    """vLLM shows a plugin no config. It is current as a model is built, which torch does tell."""
+    from torch.nn.modules.module import register_module_module_registration_hook
+
+    from blockfp8.serving.options import refuse_unread_options
+
+    register_module_module_registration_hook(refuse_unread_options)
 
 
 def _register_refusal() -> None:

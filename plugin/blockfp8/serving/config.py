@@ -2,7 +2,7 @@
 
 import logging
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -26,6 +26,7 @@ from blockfp8.formats.fp8 import WEIGHT_BLOCK
 from blockfp8.serving import MISTRAL_ARCHITECTURE, NAME
 from blockfp8.serving.options import read_options
 from blockfp8.serving.source import Source
+from blockfp8.serving.trainer import UpdateQuantizer
 
 logger = logging.getLogger(__name__)
 
@@ -38,6 +39,8 @@ class BlockFp8Config(QuantizationConfig):
         self.scheme = scheme
         self.plan = Plan((), scheme)
         self._model_type = ""
+        self._renames: list[Any] = []
+        self._quantize_updates = UpdateQuantizer()
 
     @classmethod
     def get_name(cls) -> str:
@@ -74,6 +77,7 @@ class BlockFp8Config(QuantizationConfig):
         weights = self._read_weights(model_name, revision, config)
         check_servable(weights, config)
         self.plan = Plan(weights, self.scheme)
+        self._quantize_updates = UpdateQuantizer(weights, Source(self.scheme).pow2)
         if self.scheme and (note := self.scheme.activations_note):
             logger.info("blockfp8: %s", note)
         if any(
@@ -85,12 +89,26 @@ class BlockFp8Config(QuantizationConfig):
 
     def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
         self.plan.add_aliases(hf_to_vllm_mapper.map_name)
+        self._renames.append(hf_to_vllm_mapper)
+
+    def spellings(self, name: str) -> list[str]:
+        """A tensor's name in the checkpoint, and those that the model's code may give it."""
+        return [name, *(mapper.map_name(name) or name for mapper in self._renames)]
 
     def get_checkpoint_weight_mapper(self) -> Any:
+        from vllm.model_executor.models.utils import WeightsMapper
+
+        from blockfp8.serving.guard import GUARD
+        from blockfp8.serving.kv_scales import load_mla_scales
         from blockfp8.serving.renames import scale_mapper
 
         mapper = super().get_checkpoint_weight_mapper()
-        return mapper | scale_mapper(self.plan, self._model_type) if self.scheme else mapper
+        mapper |= WeightsMapper(weights_transforms=[GUARD.watch])
+        if not self.scheme:
+            return mapper
+        transforms = [self._quantize_updates, partial(load_mla_scales, self)]
+        mapper |= WeightsMapper(weights_transforms=transforms)
+        return mapper | scale_mapper(self.plan, self._model_type)
 
     @staticmethod
     def get_cache_scale_mapper() -> Any:

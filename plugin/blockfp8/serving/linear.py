@@ -11,14 +11,16 @@ from vllm.model_executor.layers.linear import LinearMethodBase, linear_batch_inv
 from vllm.platforms import current_platform
 
 from blockfp8.backends.triton.warmup import LinearWarmup, shapes_of
-from blockfp8.formats import Quantized, q3k
-from blockfp8.formats.fp8 import FP8Tensor, block_extent, grid_shape
-from blockfp8.ops.packing import Placement, Shard, join_shards
+from blockfp8.formats import q3k
+from blockfp8.formats.fp8 import FP8, grid_shape
+from blockfp8.ops.packing import Placement
 from blockfp8.serving import summary, tensors
 from blockfp8.serving.backend import choose_backend
-from blockfp8.serving.linear_loader import LinearLoader
+from blockfp8.serving.compile_cache import CacheKey
+from blockfp8.serving.linear_loader import LinearLoader, Loaded, MixedRuns
 from blockfp8.serving.q3k_loader import Q3KLinearLoader
 from blockfp8.serving.source import Source
+from blockfp8.serving.updates import LayerWeights
 from blockfp8.serving.warmup import register_warmup
 
 
@@ -27,8 +29,7 @@ class BlockFp8LinearMethod(LinearMethodBase):
         self.source, self.name, self.parts = source, name, parts
         self.pow2, self.scale_name = source.pow2, source.scale_name
         self.placement = Placement(lead=0, outputs=())  # until the weights are packed
-        # If some parts are unquantized: whether each run of outputs is, and its size.
-        self.mixed_runs: tuple[tuple[bool, int], ...] = ()
+        self.mixed_runs: MixedRuns = ()
         self._unquantized_linear = torch.nn.functional.linear
         if envs.VLLM_BATCH_INVARIANT and current_platform.is_cuda_alike():
             self._unquantized_linear = linear_batch_invariant
@@ -46,75 +47,68 @@ class BlockFp8LinearMethod(LinearMethodBase):
     ) -> None:
         source = self.source
         self.choice = choose_backend(params_dtype, source)
-        self.backend = self.choice.backend
-        self.part_sizes = output_partition_sizes
+        self.backend, self.cache_key = self.choice.backend, CacheKey()
         self.is_dummy = get_current_vllm_config().load_config.load_format == "dummy"
+        loaded = ["weight", self.scale_name] if source.scheme else ["weight"]
+        self.weights = LayerWeights(layer, self.name, loaded)
 
         self.shape = shape = (sum(output_partition_sizes), input_size_per_partition)
-        stored, grid = shape, grid_shape(shape, source.block)
-        arguments = layer, source, self.name, self.parts, weight_loader
-        if source.format is q3k.FORMAT:
-            self.loader: LinearLoader = Q3KLinearLoader(*arguments, columns=shape[1])
-            # Its scales come inside the weight.
-            stored, grid = (shape[0], self.loader.row_bytes), (0,)
-        else:
-            self.loader = LinearLoader(*arguments)
-        loader = self.loader
+        is_q3k = source.format is q3k.FORMAT
+        kind = Q3KLinearLoader if is_q3k else LinearLoader
+        self.loader = loader = kind(layer, source, self.name, self.parts, weight_loader, shape)
+        load = loader.load_as_stored if source.scheme else loader.load_and_quantize
         layer.weight = tensors.parameter(
-            torch.empty(stored, dtype=source.format.dtype),
-            weight_loader=loader.load_as_stored if source.scheme else loader.load_and_quantize,
+            torch.empty(loader.stored_shape, dtype=source.format.dtype),
+            weight_loader=self.weights.watch(load),
             **loader.sliceable | extra_weight_attrs,
         )
         if source.scheme:
-            scales = tensors.scale_parameter(grid, loader.load_scales)
+            grid = (0,) if is_q3k else grid_shape(shape, source.block)  # Q3_K's are in the weight
+            scales = tensors.scale_parameter(grid, self.weights.watch(loader.load_scales))
+            if not is_q3k:  # so that a layerwise update packs the layer once it is whole
+                vars(scales)["weight_loader_numel"] = loader.part_count
             layer.register_parameter(self.scale_name, scales)
-        # DeepSeek-V3.2's indexer replaces this method with one of vLLM's, which reads these.
-        layer.weight_block_size = block_extent(shape, source.block)
+        # Else vLLM would take a layer that it runs in BF16 for one that is stored in FP8.
         layer.quantizes_on_load = not source.scheme
         summary.expect(layer, self)
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        if tensors.is_packed(layer.weight):
+        if not (loaded := self._take(layer)):
             return
-        stored, unquantized_rows = layer.weight.data, 0
-        weight: Quantized
-        if isinstance(self.loader, Q3KLinearLoader):
-            weight, placement = self.loader.take_weight(stored, self.is_dummy)
-            self._settle(placement, ())
-        else:
-            weight, unquantized = self._take_fp8(stored)
-            if unquantized:
-                layer.unquantized_weight = tensors.packed_parameter(torch.cat(unquantized))
-                unquantized_rows = len(layer.unquantized_weight)
+        is_first = not self.weights.has_served
+        if is_first:
+            self.placement, self.mixed_runs = loaded.placement, loaded.mixed_runs
+        self._require_same_graph(loaded)
 
-        packed = self.backend.pack(weight)
-        for name, data in zip(("weight", self.scale_name), packed, strict=True):
-            setattr(layer, name, tensors.packed_parameter(data))
-        rows, columns = self.shape[0] - unquantized_rows, self.shape[1]
+        packed = self.backend.pack(loaded.weight)
+        parameters = {"weight": packed.codes, self.scale_name: packed.scales}
+        if loaded.unquantized:
+            parameters["unquantized_weight"] = torch.cat(tuple(loaded.unquantized))
+        self.weights.install(parameters)
+        if not is_first:
+            return
+
+        shapes = shapes_of(packed)
+        recipe = self.backend.name, self.pow2, self.placement, self.mixed_runs
+        self.cache_key.add(self.name, list(parameters), shapes, recipe)
+        rows, columns = self.shape[0] - sum(map(len, loaded.unquantized)), self.shape[1]
         summary.record(layer, "linear", self.choice, [(packed, rows * columns)])
         if rows:
-            sizes = shapes_of(packed), columns, self.placement.lead
-            job = LinearWarmup(stored.device, layer.params_dtype, self.pow2, *sizes)
+            sizes = shapes, columns, self.placement.lead
+            job = LinearWarmup(packed.codes.device, layer.params_dtype, self.pow2, *sizes)
             register_warmup(self.backend, job)
 
-    def _take_fp8(self, values: Tensor) -> tuple[FP8Tensor, list[Tensor]]:
-        """The FP8 rows, padded to the checkpoint's blocks, and any runs of unquantized ones."""
-        runs, first_column = (
-            (self._dummy_shards(values), 0) if self.is_dummy else self.loader.take_runs(values)
-        )
-        shards = [run for run in runs if isinstance(run, Shard)]
-        unquantized = [run for run in runs if isinstance(run, Tensor)]
-        mixed_runs = tuple(
-            (True, len(run)) if isinstance(run, Tensor) else (False, len(run.values))
-            for run in runs
-        )
-        if not shards:
-            shards, first_column = [self._dummy_shards(values)[0]._replace(values=values[:0])], 0
-        weight, placement = join_shards(shards, first_column, self.source.block)
-        self._settle(placement, mixed_runs if unquantized else ())
-        return weight, unquantized
+    def dequantize_weight(self, layer: Any) -> Tensor:
+        """In place of packing, where vLLM runs an FP8 layer in BF16, as DeepSeek-V3.2's `wk`."""
+        if not (loaded := self._take(layer)):
+            return layer.weight.data
+        self.weights.install({})
+        reals = loaded.weight.dequantize()[:, loaded.placement.lead :]
+        return torch.cat([reals[start:end] for start, end in loaded.placement.outputs])
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        if x.dtype == FP8:  # with FP8 prefill, MLA passes its cache's own values
+            x = x.to(layer.params_dtype)
         parameters = layer._parameters  # reading them as attributes takes a slow path in Module
         packed = parameters["weight"], parameters[self.scale_name]
         if not self.mixed_runs:
@@ -130,18 +124,18 @@ class BlockFp8LinearMethod(LinearMethodBase):
         y = torch.cat(pieces, dim=-1)
         return y if bias is None else y.add_(bias)
 
-    def _settle(self, placement: Placement, mixed_runs: tuple[tuple[bool, int], ...]) -> None:
-        """Compiled and captured graphs hold both, so a reload cannot change them."""
-        if self.placement.outputs and self.mixed_runs != mixed_runs:
-            raise ValueError(f"a reload cannot change which parts of {self.name} are FP8")
-        if self.placement.outputs and self.placement != placement:
-            raise ValueError(  # dummy weights are never placed inside a block
-                f"{self.name} is sharded inside a block, so it cannot start on dummy weights"
-            )
-        self.placement, self.mixed_runs = placement, mixed_runs
-        self.is_dummy = False  # a reload brings real weights
+    def _take(self, layer: Any) -> Loaded | None:
+        """None if the layer is packed already, or waits for the rest of an update."""
+        if self.is_dummy and not self.weights.has_served:
+            self.loader.load_dummy(layer.weight)
+        is_due = self.weights.is_due(self.loader.missing())
+        return self.loader.take(layer.weight.data) if is_due else None
 
-    def _dummy_shards(self, values: Tensor) -> list[Shard]:
-        grid = grid_shape(values.shape, self.source.block)
-        scales = torch.full(grid, tensors.DUMMY_SCALE, dtype=torch.float32)
-        return [Shard(part, scales, 0) for part in values.split(self.part_sizes)]
+    def _require_same_graph(self, loaded: Loaded) -> None:
+        if loaded.mixed_runs != self.mixed_runs:
+            raise ValueError(f"an update cannot change which parts of {self.name} are FP8")
+        if loaded.placement != self.placement:
+            raise ValueError(
+                f"an update cannot change which parts of {self.name} share a grid of blocks: send "
+                "them fused or apart, as they were at start-up"
+            )

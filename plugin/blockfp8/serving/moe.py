@@ -15,8 +15,10 @@ from blockfp8.formats.q3k import Q3KTensor
 from blockfp8.ops.experts import ExpertsRecipe
 from blockfp8.serving import summary, tensors
 from blockfp8.serving.backend import choose_backend
+from blockfp8.serving.compile_cache import CacheKey
 from blockfp8.serving.moe_loader import ExpertsLoader
 from blockfp8.serving.source import Source
+from blockfp8.serving.updates import LayerWeights
 from blockfp8.serving.warmup import register_warmup
 
 
@@ -30,6 +32,7 @@ class BlockFp8MoEMethod(FusedMoEMethodBase):
             )
         self.source, self.sources = source, (source, down_source)
         self.scale_names = f"w13_{source.scale_name}", f"w2_{source.scale_name}"
+        self.names = "w13_weight", self.scale_names[0], "w2_weight", self.scale_names[1]
 
     def create_weights(
         self,
@@ -41,9 +44,10 @@ class BlockFp8MoEMethod(FusedMoEMethodBase):
         **extra_weight_attrs: Any,
     ) -> None:
         self.choice = choose_backend(params_dtype, *self.sources)
-        self.backend = self.choice.backend
+        self.backend, self.cache_key = self.choice.backend, CacheKey()
         self.is_dummy = get_current_vllm_config().load_config.load_format == "dummy"
         self.loader = loader = ExpertsLoader(layer, *self.sources, hidden_size)
+        self.weights = LayerWeights(layer, layer.layer_name, self.names)
 
         width = loader.padded_width
         load = loader.load_as_stored if self.source.scheme else loader.load_and_quantize
@@ -54,9 +58,9 @@ class BlockFp8MoEMethod(FusedMoEMethodBase):
             grid = grid_shape((num_experts, rows, columns), source.block)
             if source.format is q3k.FORMAT:  # its scales come inside the weight
                 grid = (0,)
-            scales = tensors.scale_parameter(grid, loader.load_scales)
+            scales = tensors.scale_parameter(grid, self.weights.watch(loader.load_scales))
             layer.register_parameter(
-                f"{name}_weight", tensors.parameter(weight, weight_loader=load)
+                f"{name}_weight", tensors.parameter(weight, weight_loader=self.weights.watch(load))
             )
             layer.register_parameter(f"{name}_{self.source.scale_name}", scales)
         summary.expect(layer, self)
@@ -65,11 +69,10 @@ class BlockFp8MoEMethod(FusedMoEMethodBase):
         return None
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        gate_up, down = layer.w13_weight.data, layer.w2_weight.data
-        if tensors.is_packed(layer.w2_weight):
+        if not self.weights.is_due(None if self.is_dummy else self.loader.missing()):
             return
-        if not self.is_dummy:
-            self.loader.check_complete()
+        self.loader.start_over()
+        gate_up, down = layer.w13_weight.data, layer.w2_weight.data
         scales = (getattr(layer, name).data for name in self.scale_names)
         stacks = list(map(self._as_quantized, (gate_up, down), scales, self.sources))
         self.is_dummy = False  # a reload brings real weights
@@ -81,16 +84,20 @@ class BlockFp8MoEMethod(FusedMoEMethodBase):
                 stacks[0].scales.unflatten(1, (2, width))[:, :, own_width:] = 0
 
         first, second = map(self.backend.pack, stacks)
-        names = "w13_weight", self.scale_names[0], "w2_weight", self.scale_names[1]
-        for name, data in zip(names, (*first, *second), strict=True):
-            setattr(layer, name, tensors.packed_parameter(data))
+        is_first = not self.weights.has_served
+        self.weights.install(dict(zip(self.names, (*first, *second), strict=True)))
+        if not is_first:
+            return
+
         weights = experts * hidden_size * own_width
         summary.record(layer, "MoE", self.choice, [(first, 2 * weights), (second, weights)])
         dtype, activation, pow2 = layer.params_dtype, layer.activation.value, self.source.pow2
         self.recipe = ExpertsRecipe.of(self.backend, dtype, first, second, activation, pow2)
         self.has_all_experts = layer.expert_map is None
+        shapes = shapes_of(first), shapes_of(second)
+        recipe = self.backend.name, self.recipe, self.has_all_experts
+        self.cache_key.add(layer.layer_name, self.names, shapes, recipe)
         if weights:
-            shapes = shapes_of(first), shapes_of(second)
             job = ExpertsWarmup(down.device, dtype, pow2, *shapes, hidden_size, activation)
             register_warmup(self.backend, job)
 

@@ -1,5 +1,6 @@
 """Collects a layer's experts from a checkpoint. A rank takes whole blocks of each one's width."""
 
+import weakref
 from collections.abc import Callable
 from itertools import product
 from typing import Any
@@ -21,7 +22,8 @@ class ExpertsLoader:
     def __init__(self, layer: Any, source: Source, down: Source, hidden_size: int) -> None:
         self._sources, self._scale_name = {GATE: source, UP: source, DOWN: down}, source.scale_name
         moe = layer.moe_config
-        self._layer, self._hidden, self._width = layer, hidden_size, moe.intermediate_size
+        self._layer = weakref.proxy(layer)  # as in LinearLoader
+        self._hidden, self._width = hidden_size, moe.intermediate_size
         self._projection_names = {
             GATE: layer.ckpt_gate_proj_name,
             UP: layer.ckpt_up_proj_name,
@@ -40,14 +42,18 @@ class ExpertsLoader:
         self.load_scales = self._as_vllm_loader(self._load_scales)
         self.load_and_quantize = self._as_vllm_loader(self._load_and_quantize)
 
-    def check_complete(self) -> None:
-        arrived, self._arrived = self._arrived, set()
-        layer = self._layer
-        experts = [e for e in range(layer.global_num_experts) if self._local(e) >= 0]
-        for key in product(experts, self._projection_names, ("weight", self._scale_name)):
+    def missing(self) -> str | None:
+        """The name of a tensor that has not arrived."""
+        experts = range(self._layer.global_num_experts if self._block_count else 0)
+        own = [expert for expert in experts if self._local(expert) >= 0]
+        for key in product(own, self._projection_names, ("weight", self._scale_name)):
             is_inside = key[2] != "weight" and self._sources[key[1]].format is q3k.FORMAT
-            if key not in arrived and not is_inside:
-                raise tensors.never_arrived(f"{self._module(*key[:2])}.{key[2]}")
+            if key not in self._arrived and not is_inside:
+                return f"{self._module(*key[:2])}.{key[2]}"
+        return None
+
+    def start_over(self) -> None:
+        self._arrived.clear()
 
     def _as_vllm_loader(self, load: Callable[[nn.Parameter, Tensor, int, str], None]) -> Any:
         def weight_loader(

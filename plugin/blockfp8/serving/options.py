@@ -4,13 +4,12 @@ from difflib import get_close_matches
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, ValidationError
+from vllm.config import get_current_vllm_config_or_none
 from vllm.logger import init_logger
 
 from blockfp8.serving import NAME
 
 logger = init_logger(__name__)
-
-BUILD_KEY = f"{NAME}_build"  # ours to write
 
 
 class Options(BaseModel):
@@ -33,9 +32,26 @@ def read_options(additional_config: dict[str, Any]) -> Options:
         ) from None
 
 
+def refuse_unread_options(*_: object) -> None:
+    """Without the flag, vLLM builds nothing of ours that could see them."""
+    config = get_current_vllm_config_or_none()
+    if not (config and config.model_config and isinstance(config.additional_config, dict)):
+        return
+    if NAME not in config.additional_config:
+        return
+    models = [config.model_config]
+    if speculation := config.speculative_config:
+        models += [speculation.target_model_config, speculation.draft_model_config]
+    if not any(model and model.quantization == NAME for model in models):
+        raise ValueError(
+            f"--additional-config has options for {NAME}, which is not in use. "
+            f"Add --quantization {NAME}, or leave them out."
+        )
+
+
 def _check_spelling(additional_config: dict[str, Any]) -> None:
     """vLLM takes any key, so nobody else would notice."""
-    for key in additional_config.keys() - {NAME, BUILD_KEY}:
+    for key in additional_config.keys() - {NAME}:
         if get_close_matches(key.lower(), [NAME], cutoff=0.8):
             raise ValueError(f"--additional-config: nothing reads {key!r}. Did you mean {NAME!r}?")
         if key in Options.model_fields:  # another plugin may have such an option

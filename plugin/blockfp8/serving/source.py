@@ -27,9 +27,14 @@ class Source:
     def format(self) -> Format:
         return format_of(self.block)
 
+    @property
+    def stored_blocks(self) -> list[Block]:
+        """Those that a checkpoint's scales for this layer may be in."""
+        declared = self.scheme.blocks if self.scheme else (WEIGHT_BLOCK,)
+        return [block for block in declared if kernel_block([block, self.block]) == self.block]
+
     def scale_grid(self, module: str, scales: Tensor, weight_shape: tuple[int, ...]) -> Tensor:
         """A checkpoint's scales, repeated to have one for each of the kernels' blocks."""
-        declared = self.scheme.blocks if self.scheme else (WEIGHT_BLOCK,)
-        blocks = [block for block in declared if kernel_block([block, self.block]) == self.block]
-        stored = find_block(f"{module}.{self.scale_name}", scales.shape, weight_shape, blocks)
+        name = f"{module}.{self.scale_name}"
+        stored = find_block(name, scales.shape, weight_shape, self.stored_blocks)
         return repeat_scales(scales, weight_shape, stored, self.block)

@@ -39,8 +39,7 @@ def expect(layer: Any, method: object) -> None:
 
 def record(layer: Any, kind: str, choice: Choice, parts: Sequence[tuple[Packed, int]]) -> None:
     """Each part comes with the number of its weights that are not padding."""
-    if _waiting.pop(layer, None) is None:  # a reload
-        return
+    _waiting.pop(layer, None)
     if any(packed.format is q3k.FORMAT for packed, _ in parts):
         kind = f"{q3k.FORMAT.name} {kind}"
     _tally.layers[f"{kind} layers on {choice.backend.name}"] += 1

@@ -70,16 +70,13 @@ def scale_parameter(shape: tuple[int, ...], loader: Callable[..., object]) -> nn
     )
 
 
-def packed_parameter(data: Tensor) -> nn.Parameter:
-    return parameter(data, weight_loader=_refuse_unpacked, is_packed=True)
+def leave_out_of_load_plan(tensor: Tensor) -> None:
+    """vLLM plans an update on tensors with no values, and then copies past the loaders.
 
-
-def is_packed(weight: nn.Parameter) -> bool:
-    return getattr(weight, "is_packed", False)
-
-
-def _refuse_unpacked(param: nn.Parameter, *_: object, **__: object) -> None:
-    raise RuntimeError("this layer's weights are packed; replace them with vLLM's reload_weights")
+    It goes on calling only a loader that asked for the values.
+    """
+    if tensor.is_meta:
+        tensor.tolist()
 
 
 def silence_dtype_warnings() -> None:

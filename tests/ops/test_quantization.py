@@ -51,8 +51,8 @@ def test_the_cpus_kernels_for_whole_matrices(block, shape):
     assert Cpu.rounding_error(x, got) == pytest.approx(oracle.error(real, x.double()), abs=1e-6)
 
 
-@pytest.mark.parametrize("shape", [(7, 130, 200), (2, 2, 300, 900)], ids=str)
-def test_a_stack_goes_through_in_pieces(shape, monkeypatch):
+@pytest.mark.parametrize("shape", [(7, 130, 200), (2, 2, 300, 900), (3, 256, 200)], ids=str)
+def test_a_stack_takes_no_large_buffer(shape, monkeypatch):
     monkeypatch.setattr(quantization, "PIECE_ELEMENTS", 60_000)
     x = torch.randn(shape).bfloat16()
     with torch.profiler.profile(profile_memory=True) as profile:

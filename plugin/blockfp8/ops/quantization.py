@@ -44,8 +44,11 @@ def _values_and_scales(x: Tensor, block: Block, pow2: bool) -> tuple[Tensor, Ten
         codes, scales = backend.ops.quantize_rows(rows, pow2)
         return codes.view(FP8).view(x.shape), scales.view(grid)
 
-    if x.dim() == 2 and x.is_cpu and x.numel() and not Cpu().load():
-        return Cpu.quantize_matrix(x, block, pow2)
+    # A stack of whole rows of blocks is one tall matrix.
+    is_one_matrix = x.dim() == 2 or (block[0] > 0 and x.shape[-2] % block[0] == 0)
+    if is_one_matrix and x.is_cpu and x.numel() and not Cpu().load():
+        values, scales = Cpu.quantize_matrix(x.flatten(0, -2), block, pow2)
+        return values.view(x.shape), scales.view(grid)
     if x.dim() == 2 or x.numel() <= PIECE_ELEMENTS:
         quantized = fp8.quantize(x, block, pow2)
         return quantized.values, quantized.scales.contiguous()

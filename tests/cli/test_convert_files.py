@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -71,6 +72,13 @@ def test_a_source_that_changes_meanwhile_leaves_nothing(source, out, tmp_path, r
     with pytest.raises(CheckpointError, match=f"{name} was changed"):
         Conversion(str(source), out, Request("fp8")).run(1, change_once)
     assert not list(tmp_path.glob("out*"))
+
+
+def test_a_log_that_grows_meanwhile_fails_nothing(source, out):
+    toy_folder(source, layers=1)
+    with (source / "nohup.out").open("w") as log:
+        Conversion(str(source), out, Request("fp8")).run(1, partial(print, file=log, flush=True))
+    assert (out / "config.json").exists()
 
 
 def test_all_but_other_forms_of_the_weights_is_carried_over(source):

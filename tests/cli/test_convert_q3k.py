@@ -33,7 +33,7 @@ def inspect(folder, exit_code=0):
 def test_from_bf16_and_back(source, out, tmp_path):
     reals = toy_folder(source)
     printed = convert(source, out, "q3k", "--keep-fp8", "0.self_attn.k_proj", "--ignore", "o_proj")
-    assert "2 weights, such as model.layers.0.self_attn.q_proj.weight, run in one kernel" in printed
+    assert "2 of the weights, such as model.layers.0.self_attn.q_proj.weight, run in" in printed
     assert "down_proj.weight, have inputs that are not a multiple of 256. They stay FP8" in printed
     assert all(count in printed for count in ("7 in Q3_K", "5 in FP8", "6 in BF16"))
     written, stands_for = read_tensors(out), dict(reals)

@@ -130,6 +130,13 @@ def test_transformers_gives_the_models_loss_or_refuses(tmp_path, format, kind, s
             loss(out)
 
 
+def test_transformers_stops_at_experts_in_compressed_tensors_blocks(tmp_path):
+    moe_model("qwen3_moe", **ON_THE_GRID).save_pretrained(tmp_path)
+    out = convert(tmp_path, "compressed-tensors")
+    with pytest.raises(RuntimeError, match="conversion of the weights"):
+        loss(out)
+
+
 def test_stock_vllm_skips_the_layers_that_stay_unquantized(tmp_path):
     from vllm.model_executor.layers.quantization.fp8 import Fp8Config
     from vllm.model_executor.layers.quantization.utils.quant_utils import is_layer_skipped

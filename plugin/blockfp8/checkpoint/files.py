@@ -120,18 +120,14 @@ class Folder(Files):
         with self.path(header.file).open("rb") as file:
             file.seek(header.start)
             size = file.readinto(data.numpy().data)
-        self._require_unchanged(header.file)
+        self.require_unchanged(header.file)
         if size != header.size:
             raise CheckpointError(f"{header.file} was cut off while it was being read")
         return data.view(DTYPES[header.dtype]).view(header.shape)
 
-    def require_unchanged(self) -> None:
-        """Then all that was read belongs to one state of the folder."""
-        for name in self._versions:
-            self._require_unchanged(name)
-
-    def _require_unchanged(self, name: str) -> None:
-        if _version(self._paths[name]) != self._versions[name]:
+    def require_unchanged(self, name: str) -> None:
+        """Since it was first asked for, so that all that was read of it belongs together."""
+        if _version(self.path(name)) != self._versions[name]:
             raise CheckpointError(f"{name} was changed while the model was being read")
 
     def _note_unreadable(self, error: OSError) -> None:

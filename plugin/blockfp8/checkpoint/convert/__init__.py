@@ -43,6 +43,8 @@ class Conversion:
         files, layout, config, scheme = read_description(model)
         self._entry = transformers_entry(files, layout, config.fields.get(WEIGHTS_KEY))
         self._source = read_checkpoint(files, layout, config, scheme, self._entry)
+        shards = (header.file for header in self._source.headers.values())
+        self._own_files = sorted({config_name(layout), *filter(None, [self._entry]), *shards})
         self._target = target = choose_target(self._source, request)
 
         groups = plan_steps(self._source, target)
@@ -63,7 +65,7 @@ class Conversion:
         """Whatever else can fail comes before the weights are downloaded or read."""
         layout = self._source.layout
         with staged(self._destination, last=config_name(layout)) as folder:
-            notes = carry_over(self._source, self._entry, folder)
+            notes = carry_over(self._source, self._own_files, folder)
             write_card(folder, self._scheme, self.contents)
             if (free := shutil.disk_usage(folder).free) < self.size:
                 raise CheckpointError(
@@ -74,7 +76,8 @@ class Conversion:
                 folder, layout, plan_steps(source, self._target), workers, advance
             )
             assert isinstance(source.files, Folder)
-            source.files.require_unchanged()
+            for name in self._own_files:
+                source.files.require_unchanged(name)
             # Last, so that even the staging folder is no model until it is whole.
             config = with_scheme(source.config, self._scheme)
             text = json.dumps(config, indent=2, ensure_ascii=False) + "\n"
@@ -85,8 +88,7 @@ class Conversion:
         source = self._source
         if not isinstance(source.files, Hub):
             return source
-        names = {self._entry, *(header.file for header in source.headers.values())}
-        folder = source.files.download(sorted(filter(None, names)))
+        folder = source.files.download(self._own_files)
         return read_checkpoint(folder, source.layout, source.config, source.scheme, self._entry)
 
 

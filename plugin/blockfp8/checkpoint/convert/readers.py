@@ -35,9 +35,7 @@ def misread_weights(
     mixed = {unit(w) for w in weights if w.name in causes or w.name not in blocks}
     for weight in quantized:
         if unit(weight) in mixed:
-            causes.setdefault(
-                weight.name, "are fused in vLLM with a layer that it cannot run in FP8"
-            )
+            causes.setdefault(weight.name, "are fused in vLLM with a layer that is not FP8")
     return causes
 
 

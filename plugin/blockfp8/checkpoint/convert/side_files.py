@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
@@ -26,14 +27,12 @@ _NEEDED = re.compile(
 )
 
 
-def carry_over(source: Checkpoint, entry: str | None, folder: Path) -> list[str]:
+def carry_over(source: Checkpoint, own_files: Collection[str], folder: Path) -> list[str]:
     """Copies them into `folder`. Returns notes on those that are not there as plain copies."""
     files = source.files
     if isinstance(files, CachedSnapshot):
         files.require("its tokenizer", re.compile(_PREPARES_INPUT))
-    rewritten = {header.file for header in source.headers.values()}
-    rewritten |= {config_name(source.layout), MODELOPT_CONFIG, entry or ""}
-    names = {name for name in files.names - rewritten if not leaves_folder(name)}
+    names = {n for n in files.names - {*own_files, MODELOPT_CONFIG} if not leaves_folder(n)}
     copies_of_the_model = tuple(_copies_of_the_model(source))
 
     def other_form(name: str) -> str | None:
@@ -62,9 +61,7 @@ def _copies_of_the_model(source: Checkpoint) -> list[str]:
     config, found = config_name(source.layout), []
     for name in source.files.names:
         if name.endswith(f"/{config}") and not _OTHER_FORM.match(name):
-            with suppress(
-                CheckpointError, OSError
-            ):  # then it is carried over, or refused, as it is
+            with suppress(CheckpointError, OSError):  # then it is treated as any other folder
                 if is_same_model(source.config, ModelConfig(source.files.read_json(name))):
                     found.append(name.removesuffix(config))
     return sorted(found)

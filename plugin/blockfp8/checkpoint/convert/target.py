@@ -183,7 +183,9 @@ def _summarize(causes: Mapping[str, str]) -> list[str]:
     names = defaultdict(list)
     for name, cause in causes.items():
         names[cause].append(name)
-    return [f"{len(each)} weights, such as {each[0]}, {cause}" for cause, each in names.items()]
+    return [
+        f"{len(each)} of the weights, such as {each[0]}, {cause}" for cause, each in names.items()
+    ]
 
 
 def _same_values(source: Checkpoint, scheme: Scheme, request: Request) -> Scheme:

@@ -21,7 +21,12 @@ def linear_calls(x: torch.Tensor) -> tuple[Call, Call]:
     from vllm.model_executor.layers.linear import ReplicatedLinear
 
     layer = ReplicatedLinear(
-        SIZE, 64, bias=False, params_dtype=x.dtype, quant_config=BlockFp8Config()
+        SIZE,
+        64,
+        bias=False,
+        params_dtype=x.dtype,
+        quant_config=BlockFp8Config(),
+        prefix="layers.0.fc",
     )
     method = layer.quant_method
     method.process_weights_after_loading(layer)
@@ -32,7 +37,11 @@ def linear_calls(x: torch.Tensor) -> tuple[Call, Call]:
 def experts_calls(x: torch.Tensor) -> tuple[Call, Call]:
     from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
 
-    options = {"params_dtype": x.dtype, "quant_config": BlockFp8Config(), "prefix": "mlp.experts"}
+    options = {
+        "params_dtype": x.dtype,
+        "quant_config": BlockFp8Config(),
+        "prefix": "layers.0.experts",
+    }
     layer = FusedMoEFactory(2, 1, SIZE, SIZE, **options).routed_experts
     method, ids, weights = layer.quant_method, torch.full((1, 1), -1).int(), torch.ones(1, 1)
     method.process_weights_after_loading(layer)

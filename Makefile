@@ -4,6 +4,8 @@ ARGS ?=
 # For gsm8k: how many questions, and a folder to take them from. By default, all of the Hub's.
 LIMIT ?=
 DATA ?=
+# For serve-simulated: the card, as 80, 89, 90, 100 or 120.
+SM ?= 90
 # For test: how many pytest workers run beside each other. Each takes up to 5 GB.
 WORKERS ?= 2
 
@@ -29,10 +31,18 @@ define build
 .venv/bin/cmake --install $(1) --prefix $(2)
 endef
 
-.PHONY: serve install cuda lint format test test-fast sanitize gsm8k bench-serve load gpu-report llama-cpp
+.PHONY: serve serve-simulated install cuda lint format test test-fast test-long sanitize
+.PHONY: gsm8k bench-serve load gpu-report llama-cpp
 
 serve: $(KERNELS)
 	.venv/bin/vllm serve $(MODEL) --quantization blockfp8 --host 127.0.0.1 $(ARGS)
+
+# vLLM's attention kernels in Triton have PTX, and its others do not. The sizes keep start-up short.
+serve-simulated: MODEL = HuggingFaceTB/SmolLM2-135M-Instruct
+serve-simulated: cuda
+	tests/gpusim/run $(SM) vllm serve $(MODEL) --quantization blockfp8 --host 127.0.0.1 \
+		--attention-backend TRITON_ATTN --enforce-eager --max-model-len 256 --max-num-seqs 2 \
+		--max-num-batched-tokens 16 --kv-cache-memory-bytes 32M $(ARGS)
 
 install: .venv/installed
 	$(call build,build/native,plugin,$(if $(BLOCKFP8_CUTLASS),-DBLOCKFP8_CUDA=OFF))
@@ -71,10 +81,10 @@ format: .venv/installed
 	.venv/bin/ruff format .
 	.venv/bin/clang-format -i $(NATIVE_SOURCES)
 
-test: SMS = 90 100 120
-test: cuda
+test test-long: SMS = 90 100 120
+test test-long: cuda
 	.venv/bin/cmake --build build/native --target test_libraries
-	.venv/bin/pytest --numprocesses $(WORKERS) --dist worksteal
+	.venv/bin/pytest --numprocesses $(WORKERS) --dist worksteal $(if $(filter test-long,$@),-m long)
 
 test-fast: install
 	.venv/bin/pytest -m "not slow"

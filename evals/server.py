@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from http.client import HTTPConnection
@@ -69,11 +69,11 @@ class Server:
 
 
 @contextmanager
-def serve(model: str | Path, *args: object) -> Iterator[Server]:
-    """Yields a healthy server."""
+def serve(model: str | Path, *args: object, launcher: Sequence[object] = ()) -> Iterator[Server]:
+    """Yields a healthy server. `launcher` is a command that runs it, such as the simulator."""
     with tempfile.NamedTemporaryFile(prefix="vllm-", suffix=".log") as log:
         port = _free_port()
-        command = [VLLM, "serve", model, "--host", HOST, "--port", port, *args]
+        command = [*launcher, VLLM, "serve", model, "--host", HOST, "--port", port, *args]
         process = subprocess.Popen(
             [str(part) for part in command], stdout=log, stderr=log, start_new_session=True
         )

@@ -16,10 +16,20 @@ from tests.paths import MODEL
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 
+# With no GPU, tests/gpusim runs these on the simulator.
+collect_ignore = [] if torch.cuda.is_available() else ["gpu"]
+
 
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def exact_allocations():
+    """Each tensor gets GPU memory of its own, so that the simulator sees an access beyond it."""
+    if torch.cuda.is_available():
+        torch.cuda.caching_allocator_enable(False)
 
 
 @pytest.fixture(scope="session")

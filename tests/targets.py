@@ -29,6 +29,10 @@ each_variant = pytest.mark.parametrize(
         for v in b.variants(d)
     ],
 )
+each_gpu_variant = pytest.mark.parametrize(
+    ("backend", "device", "variant"),
+    [p for p in each_variant.args[1] if p.values[0].needs_startup_check(p.values[1])],
+)
 
 
 def dtypes_of(backend):

@@ -47,8 +47,8 @@ def test_nothing_spills_and_each_architecture_has_the_quantizers():
         assert {arch for arch, name, _ in usage if kernel in name} == FP8_INSTRUCTIONS.keys()
 
 
-def test_the_library_holds_no_dry_run_and_needs_no_driver_to_load():
+def test_the_library_knows_no_simulator_and_needs_no_driver_to_load():
     library = library_path("cuda")
-    assert b"dry_run" not in library.read_bytes()
+    assert b"gpusim" not in library.read_bytes()
     needed = subprocess.check_output(["readelf", "--dynamic", library], text=True)
     assert "libtorch_cuda" in needed and "libcuda.so" not in needed

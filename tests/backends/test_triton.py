@@ -1,4 +1,4 @@
-"""The Triton kernels, with no GPU: run by the interpreter, and compiled for each target."""
+"""The Triton kernels, compiled for each target, and the choice among them."""
 
 import os
 import re
@@ -49,25 +49,6 @@ def compile_for(name, kernel, constants, **options):
     source = ASTSource(kernel, signature, constants, aligned)
     compiled = triton.compile(source, target=TARGETS[name][0], options=options)
     return compiled.asm.get("ptx") or compiled.asm["amdgcn"], compiled.metadata.shared
-
-
-@pytest.mark.slow
-def test_the_kernel_and_layer_tests_pass_under_the_interpreter():
-    # Triton reads the setting as kernels are defined, so the two modes cannot share a process.
-    tests = [
-        "tests/backends/test_kernels.py",
-        "tests/ops/test_linear.py",
-        "tests/ops/test_experts.py",
-        "tests/ops/test_q3k.py",
-    ]
-    result = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "-x", "-k", "triton-cpu", *tests],
-        cwd=ROOT,
-        env=os.environ | {"TRITON_INTERPRET": "1"},
-        capture_output=True,
-        text=True,
-    )
-    assert result.returncode == 0, result.stdout  # selecting no test is a failure too
 
 
 @pytest.mark.slow

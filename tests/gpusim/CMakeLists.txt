@@ -15,6 +15,7 @@ target_compile_options(gpusim PRIVATE -O2 -march=native -fvect-cost-model=dynami
   -ffp-contract=off -fno-strict-aliasing -fno-semantic-interposition -Wno-missing-field-initializers)
 target_link_options(gpusim PRIVATE LINKER:-Bsymbolic)
 target_link_libraries(gpusim PRIVATE ${CMAKE_DL_LIBS})
+add_dependencies(test_libraries gpusim)
 file(CREATE_LINK libcuda.so.1 ${CMAKE_CURRENT_BINARY_DIR}/libnvidia-ml.so.1 SYMBOLIC)
 
 if(BLOCKFP8_CUDA)

@@ -147,8 +147,6 @@ def test_a_bad_layer_is_a_clear_error(arguments, error, message):
 
 @each_backend
 def test_offsets_past_32_bits(backend, device):
-    if backend.name == "triton" and device.type == "cpu":
-        pytest.skip("the interpreter would copy the whole buffer")
     # Only two rows are touched, so the gap between them takes no real memory on a CPU.
     x = torch.empty(2**31 + 256, dtype=torch.bfloat16, device=device)
     x = x.as_strided((2, 128), (2**31 + 128, 1)).copy_(oracle.uneven(2, 128))

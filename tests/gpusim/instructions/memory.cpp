@@ -30,6 +30,7 @@ Action load_or_store(const Instruction& in) {
   const auto load = [=](Warp& w, int l) {
     const T* memory = locate(w, l, kRead);
     for (const int reg : values) w[reg][l] = *memory++;
+    w.block->cluster->polls += polls;
   };
   return each_lane(load, polls ? kYield : kNext);
 }
@@ -94,7 +95,9 @@ Action decode_atomic(const Instruction& in) {
       u64 old = 0;
       memcpy(&old, memory, bytes);
       const u64 fresh = update(old, w[values[i]][l], w[in.reg(returns + 2)][l]);
-      progress += memcmp(memory, &fresh, bytes) != 0;  // a poll that changes nothing is no progress
+      const bool is_poll = memcmp(memory, &fresh, bytes) == 0;
+      w.block->cluster->polls += is_poll;
+      progress += !is_poll;
       memcpy(memory, &fresh, bytes);
       if (returns) w[results[i]][l] = old;
     }

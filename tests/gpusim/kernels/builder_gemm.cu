@@ -17,15 +17,15 @@ using TensorOp = cutlass::arch::OpClassTensorOp;
 using Code = cutlass::float_e4m3_t;
 // Clusters bring in multicast, and on sm100, products by pairs of SMs.
 using Cluster = Shape<Int<Arch::kMinComputeCapability == 120 ? 1 : 2>, _1, _1>;
-using Tile = Shape<_128, _64, _128>;
+using TileShape = Shape<_128, _64, _128>;
 
 using Epilogue =
-    epilogues::CollectiveBuilder<Arch, TensorOp, Tile, Cluster, epilogues::EpilogueTileAuto, float,
+    epilogues::CollectiveBuilder<Arch, TensorOp, TileShape, Cluster, epilogues::EpilogueTileAuto, float,
                                  float, void, RowMajor, 4, float, RowMajor, 4,
                                  epilogues::EpilogueScheduleAuto>::CollectiveOp;
 using Mainloop =
     mainloops::CollectiveBuilder<Arch, TensorOp, Code, RowMajor, 16, Code, ColumnMajor, 16, float,
-                                 Tile, Cluster,
+                                 TileShape, Cluster,
                                  mainloops::StageCountAutoCarveout<sizeof(Epilogue::SharedStorage)>,
                                  mainloops::KernelScheduleAuto>::CollectiveOp;
 using Gemm = cutlass::gemm::device::GemmUniversalAdapter<

@@ -9,6 +9,8 @@ namespace {
 
 // After so many rounds in which nothing happens, a cluster is taken to wait for another.
 constexpr int kMostIdleRounds = 40;
+// And so it is after so many polls, though its loop may pass barriers and store what it read.
+constexpr int kMostPolls = 64;
 
 size_t register_file_bytes(const Kernel& kernel) { return (kernel.registers + 1) * sizeof(Lanes); }
 
@@ -49,18 +51,19 @@ void Launch::run(const std::vector<u8>& arguments) {
   std::ranges::copy(arguments, kernel.arguments);
   forget_recent_ranges();
   map_range(kernel.arguments, sizeof kernel.arguments);
-  for (bool is_stuck = false; started_ < volume(clusters_) || !resident_.empty();) {
-    if (is_stuck && (started_ == volume(clusters_) || resident_.size() >= resident_limit())) {
-      throw Fault("a deadlock" + whereabouts());
-    }
-    if (is_stuck || resident_.empty()) start_cluster();
+  start_cluster();
+  while (!resident_.empty()) {
     const u64 before = progress;
     for (Cluster& cluster : resident_) {
       advance(cluster);
       if (!cluster.live_warps) retire(cluster);
     }
     resident_.remove_if([](const Cluster& cluster) { return !cluster.live_warps; });
-    is_stuck = progress == before;
+    if (started_ < volume(clusters_) && resident_.size() < resident_limit()) {
+      start_cluster();
+    } else if (progress == before) {
+      throw Fault("a deadlock" + whereabouts());
+    }
   }
   if (overlaps_both_neighbours_) footprint_.add(unfinished);
   unfinished = std::move(footprint_);
@@ -145,12 +148,14 @@ void Launch::advance(Cluster& cluster) {
   for (Block& block : cluster.blocks) {
     for (Warp& warp : block.warps) order.push_back(&warp);
   }
-  for (cluster.idle_rounds = 0; cluster.live_warps && cluster.idle_rounds < kMostIdleRounds;) {
+  cluster.idle_rounds = cluster.polls = 0;
+  while (cluster.live_warps && cluster.idle_rounds < kMostIdleRounds) {
     const u64 before = progress;
     std::ranges::shuffle(order, chance);
     for (Warp* warp : order) gpusim::advance(*warp, kernel);
     if (progress == before) finish_some_async_work(cluster);
     cluster.idle_rounds = progress == before ? cluster.idle_rounds + 1 : 0;
+    if (!cluster.idle_rounds && cluster.polls >= kMostPolls) return;
   }
 }
 

@@ -106,6 +106,7 @@ struct Cluster {
   std::deque<Work> tensor_products;  // in flight; they finish in order
   i64 phase = 0;
   int arrived = 0, live_warps = 0, idle_rounds = 0;
+  int polls = 0;  // in this turn: reads of memory that another cluster may be about to write
 
   Block& block_of_rank(u32 rank);
   void release_if_full();

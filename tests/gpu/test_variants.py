@@ -1,0 +1,96 @@
+"""Each GPU kernel against the oracle, on few enough shapes that the simulator is quick."""
+
+import pytest
+import torch
+
+import blockfp8
+from blockfp8.formats.fp8 import quantize
+from tests import oracle
+from tests.experts import batch, stacks, want
+from tests.targets import each_gpu_variant, tolerance
+
+BF16 = torch.bfloat16
+
+
+def linear_of(backend, device, variant, weight):
+    packed = backend.pack(blockfp8.FP8Tensor(weight.values.to(device), weight.scales.to(device)))
+    return lambda x: backend.ops.linear(x, *packed, 0, False, variant)[:, : len(weight.values)]
+
+
+def experts_of(backend, device, variant, weights, activation="silu", pow2=False):
+    if not backend.has_experts_variant(variant, device):
+        pytest.skip("this kernel is for linear layers only")
+    layer = blockfp8.Experts(*weights, backend.name)
+    rest = *layer.gate_up, *layer.down, activation, pow2, 4096, variant
+    return lambda x, ids, w: backend.ops.experts(x, ids.int(), w, *rest)[:, : x.shape[1]]
+
+
+@each_gpu_variant
+def test_awkward_shapes(backend, device, variant):
+    # The last two have more tiles than a few SMs, and more groups than a kernel has stages.
+    shapes = (1, 1, 1), (3, 576, 300), (16, 129, 128), (33, 264, 520), (261, 392, 257), (5, 72, 2200)
+    for tokens, features, depth in shapes:
+        x = oracle.uneven(tokens, depth, BF16)
+        weight = quantize(oracle.uneven(features, depth), (128, 128), False)
+        got = linear_of(backend, device, variant, weight)(x.to(device))
+        assert oracle.error(got, oracle.linear(x, weight)) <= tolerance(BF16, device), got.shape
+
+
+@each_gpu_variant
+@pytest.mark.parametrize(
+    ("experts", "hidden", "width", "tokens", "top_k", "activation", "pow2"),
+    [
+        (5, 200, 130, 70, 3, "silu", False),
+        (7, 131, 64, 3, 2, "gelu", True),
+        (8, 128, 256, 5, 1, "gelu_tanh", False),
+    ],
+)
+def test_experts_some_of_them_empty(
+    backend, device, variant, experts, hidden, width, tokens, top_k, activation, pow2
+):
+    weights = stacks(experts, hidden, width, device)
+    x, ids, routing = batch(tokens, 2 * hidden, top_k, experts, BF16, device)
+    ids[(ids == 0) | (ids == 2)] = experts - 1
+    inputs = x[:, ::2], ids, routing
+    got = experts_of(backend, device, variant, weights, activation, pow2)(*inputs)
+    oracle.assert_experts_close(got, want(weights, *inputs, activation=activation, pow2=pow2))
+
+
+@each_gpu_variant
+def test_routes_with_no_expert(backend, device, variant):
+    run = experts_of(backend, device, variant, stacks(5, 128, 128, device))
+    x, ids, routing = batch(3, 128, 2, 5, BF16, device)
+    assert not run(x, ids.fill_(-1), routing).any()
+    ids[1, 1] = 5
+    assert run(x, ids, routing).isnan().all(dim=1).tolist() == [False, True, False]
+
+
+def replayed(function, *inputs):
+    """Captures `function` on other inputs, in which every id is -1."""
+    torch.cuda.caching_allocator_enable(True)  # a graph keeps a pool
+    placeholders = [torch.full_like(each, -1) for each in inputs]
+    function(*placeholders)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        result = function(*placeholders)
+    graph.replay()
+    for placeholder, each in zip(placeholders, inputs, strict=True):
+        placeholder.copy_(each)
+    graph.replay()
+    return result
+
+
+@each_gpu_variant
+def test_a_graph_of_two_layers_replays_on_new_inputs(backend, device, variant):
+    """The second's quantizer starts early, and reads what the first's GEMM writes."""
+    weight = quantize(oracle.uneven(200, 200), (128, 128), False)
+    layer, x = linear_of(backend, device, variant, weight), oracle.uneven(5, 200, BF16)
+    middle, got = replayed(lambda x: (middle := layer(x), layer(middle)), x.to(device))
+    assert oracle.error(middle, oracle.linear(x, weight)) <= tolerance(BF16, device)
+    assert oracle.error(got, oracle.linear(middle, weight)) <= tolerance(BF16, device)
+
+
+@each_gpu_variant
+def test_a_graph_of_experts_replays_on_new_routes(backend, device, variant):
+    weights, inputs = stacks(5, 128, 128, device), batch(9, 128, 2, 5, BF16, device)
+    got = replayed(experts_of(backend, device, variant, weights), *inputs)
+    oracle.assert_experts_close(got, want(weights, *inputs))

@@ -1,0 +1,61 @@
+"""vLLM's own kernels and choices on a GPU. The kernels work on hardware, so they test the simulator."""
+
+import re
+import sys
+
+import pytest
+import torch
+
+import blockfp8
+from blockfp8.measure import vllm_peers
+from blockfp8.measure.timing import Effort
+from tests import oracle
+from tests.experts import batch, stacks, want
+from tests.serving.models import random_model, save_fp8
+from tests.targets import tolerance
+
+GPU, BF16 = torch.device("cuda"), torch.bfloat16
+
+
+@pytest.mark.parametrize("tokens", [3, 70])
+def test_its_triton_gemm(tokens):
+    from vllm.model_executor.layers.quantization.utils.fp8_utils import w8a8_triton_block_scaled_mm
+
+    x = oracle.uneven(tokens, 640, BF16).to(GPU)
+    a, b = blockfp8.quantize(x, (1, 128)), blockfp8.quantize(oracle.uneven(200, 640).to(GPU))
+    got = w8a8_triton_block_scaled_mm(a.values, b.values, a.scales, b.scales, [128, 128], BF16)
+    assert oracle.error(got, oracle.linear(x, b)) <= tolerance(BF16, GPU)
+
+
+@pytest.mark.parametrize("tokens", [1, 40])
+def test_its_fused_moe_as_bench_calls_it(tokens):
+    gate, _, down = stacks(8, 256, 128, GPU)
+    x, ids, routing = batch(tokens, 256, 2, 8, BF16, GPU)
+    ids = ids.clamp(min=0).int()
+    [call] = vllm_peers.fused_moe(gate, down, x, [ids], routing)
+    expected = want([gate, gate, down], x, ids, routing)
+    # It also rounds the gated product to bfloat16, which moves some of down's inputs by a code.
+    assert oracle.error(call(), expected) <= 0.03
+
+
+def test_without_the_flag_it_takes_its_own_platform_and_fp8(tmp_path):
+    from vllm import EngineArgs
+    from vllm.platforms import current_platform
+
+    save_fp8(random_model("qwen3"), tmp_path)
+    config = EngineArgs(str(tmp_path), skip_tokenizer_init=True).create_engine_config()
+    assert type(config.quant_config).__name__ == "Fp8Config"
+    assert type(current_platform).__module__ == "vllm.platforms.cuda"
+    assert not [name for name in sys.modules if name.startswith("blockfp8.host.")]
+
+
+@pytest.mark.parametrize("peer", [vllm_peers.marlin, vllm_peers.cutlass], ids=lambda f: f.__name__)
+def test_benchs_dense_peers_reach_its_kernels(peer, capfd):
+    x, weight = oracle.uneven(4, 256, BF16), blockfp8.quantize(oracle.uneven(256, 256).to(GPU))
+    try:
+        got = peer(weight, Effort(1, 0))(x.to(GPU))[0]()
+    except RuntimeError:
+        # That is as far as the simulator goes with a kernel that comes as machine code alone.
+        assert re.search(f"no PTX for this card of .*{peer.__name__}", capfd.readouterr().err)
+    else:
+        assert oracle.error(got, x.double() @ weight.dequantize().cpu().double().T) <= 0.04

@@ -1,0 +1,58 @@
+"""Our GPU backends on the simulator: the tests that a machine with a card would run directly."""
+
+import json
+import sys
+
+import pytest
+
+from tests.gpusim.simulator import assert_passes, assert_tests_pass, read_trace
+
+pytestmark = pytest.mark.slow  # they need `make cuda`
+
+CARDS = [(90, "cutlass"), (100, "cutlass"), (120, "cutlass")]
+CARDS += [(80, "triton"), (89, "triton"), (90, "triton")]
+OF_EVERY_BACKEND = "tests/backends/test_kernels.py", "tests/ops"
+
+
+def long(*values):
+    return pytest.param(*values, marks=pytest.mark.long)
+
+
+@pytest.mark.parametrize(
+    ("sm", "backend", "seed"),
+    [(*card, seed) for seed, card in enumerate(CARDS)]
+    + [long(*card, seed) for card in CARDS for seed in (10, 11, 12)],
+)
+def test_every_variant(sm, backend, seed):
+    files = "tests/gpu/test_variants.py", "tests/gpu/test_cutlass_ops.py"
+    assert_tests_pass(sm, *files, "-k", f"{backend} or older_gpus", seed=seed)
+
+
+@pytest.mark.parametrize(
+    ("sm", "backend"),
+    [card if card in [(90, "cutlass"), (80, "triton")] else long(*card) for card in CARDS],
+)
+def test_the_kernel_and_layer_tests(sm, backend):
+    assert_tests_pass(sm, *OF_EVERY_BACKEND, "-k", f"{backend}-cuda", "-m", "not slow", seed=20)
+
+
+@pytest.mark.parametrize("sm", map(long, [80, 89, 90, 100, 120]))
+def test_verify(sm, tmp_path):
+    report = tmp_path / "report.json"
+    assert_passes(sm, "blockfp8", "verify", "--json", report, XDG_CACHE_HOME=tmp_path)
+    findings = json.loads(report.read_text())["findings"]
+    passed = {each["backend"] for each in findings if each["status"] == "passed"}
+    assert passed == {"triton", "cpu", "reference"} | ({"cutlass"} if sm >= 90 else set())
+
+
+def test_stream_k_spreads_few_tiles_over_the_card_and_other_kernels_start_early(tmp_path):
+    code = (
+        "import torch; from blockfp8.backends.cutlass import Cutlass; Cutlass().load()\n"
+        "x, w = (torch.zeros(n, 7168, device='cuda') for n in (1, 512))\n"
+        "operands = x.bfloat16(), w.byte(), w[:4, :56].contiguous(), 0, False\n"
+        "for variant in '', 'narrow': Cutlass.ops.linear(*operands, variant)"
+    )
+    assert_passes(90, sys.executable, "-c", code, sms=132, GPUSIM_TRACE=tmp_path / "trace")
+    _, chosen, _, narrow = read_trace(tmp_path / "trace")
+    assert "StreamK" in chosen.kernel and (chosen.grid, chosen.start) == ("28x1x1", "-")
+    assert (narrow.grid, narrow.start) == ("4x1x1", "early")

@@ -1,13 +1,17 @@
 """When the host platform is chosen, and what it does to vLLM's settings."""
 
 import os
+import signal
 import subprocess
 import sys
 
+import psutil
 import pytest
 import torch
 
 from blockfp8.host import detect
+from evals.server import serve
+from tests.serving.models import random_model
 
 pytestmark = [
     pytest.mark.slow,
@@ -67,6 +71,21 @@ def test_a_worker_gets_its_own_process_only_to_bind_threads(monkeypatch, binding
     if binding:
         monkeypatch.setenv("VLLM_CPU_OMP_THREADS_BIND", binding)
     assert VllmConfig().parallel_config.distributed_executor_backend == executor
+
+
+def test_ctrl_c_stops_a_server_cleanly(tmp_path):
+    random_model("llama").save_pretrained(tmp_path)
+    sizes = "--max-model-len", 64, "--kv-cache-memory-bytes", "8M"
+    with serve(tmp_path, "--skip-tokenizer-init", *sizes) as server:
+        helpers = psutil.Process(server.process.pid).children(recursive=True)
+        before = server.log
+        os.killpg(server.process.pid, signal.SIGINT)  # as a terminal sends it
+        assert server.process.wait() == 0
+        # Python reports a leak from a process of its own, which ends last.
+        psutil.wait_procs(helpers, timeout=10)
+        log = server.log.removeprefix(before)
+        assert "Application shutdown complete" in log
+        assert [word for word in ("force kill", "leaked", "Traceback") if word in log] == []
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 from torch.nn import functional
+from vllm import envs
 from vllm.utils.math_utils import cdiv
 from vllm.v1.attention.backend import (
     AttentionBackend,
@@ -40,6 +41,10 @@ class HostMLABackend(AttentionBackend):
 
     @classmethod
     def is_mla(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_batch_invariance(cls) -> bool:
         return True
 
     @classmethod
@@ -107,7 +112,11 @@ class HostMLA(MLAAttentionImpl):
             queries, batch.seq_lens.tolist(), batch.block_table_tensor, strict=True
         ):
             context = cache[pages[: cdiv(length, cache.shape[1])]].flatten(0, 1)[:length]
-            outputs.append(self._attend(query.float(), context.float()))
+            context, end = context.float(), length - len(query)
+            # One at a time, a token gets the same result in a prefill as when it is decoded.
+            for part in query.split(1) if envs.VLLM_BATCH_INVARIANT else [query]:
+                end += len(part)
+                outputs.append(self._attend(part.float(), context[:end]))
         return torch.cat(outputs).to(cache.dtype), None
 
     def _attend(self, query: Tensor, context: Tensor) -> Tensor:

@@ -26,6 +26,7 @@ HOST_MLA = AttentionBackendEnum.register("HOST_MLA", "blockfp8.host.mla.HostMLAB
 
 # What vLLM chooses for the checkpoints that blockfp8 reads, when no method is named.
 FP8_METHODS = "fp8", "compressed-tensors", "modelopt"
+SHUTDOWN_SECONDS = 30
 
 
 class _AnyCpuPlatform(CpuPlatform):
@@ -110,6 +111,9 @@ class HostPlatform(CpuPlatform):
                 "The host platform has no %s KV cache, so it stays unquantized.", checkpoints_wish
             )
             cache.cache_dtype = "auto"
+
+        # Else vLLM kills the engine the moment that it has asked it to stop.
+        os.environ.setdefault("VLLM_WORKER_SHUTDOWN_TIMEOUT_SECONDS", str(SHUTDOWN_SECONDS))
 
         executor = parallel.distributed_executor_backend
         _AnyCpuPlatform.check_and_update_config(vllm_config)

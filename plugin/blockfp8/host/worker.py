@@ -1,8 +1,14 @@
 """The host platform's worker: how many threads it takes, and how much memory."""
 
+import multiprocessing
 import os
+import threading
+from datetime import timedelta
+from typing import Any
 
 import torch
+from tqdm import tqdm
+from vllm import distributed, envs
 from vllm.config import CompilationMode
 from vllm.logger import init_logger
 from vllm.utils.cpu_resource_utils import get_memory_node_info
@@ -11,17 +17,16 @@ from vllm.utils.torch_utils import available_cpu_count, set_random_seed
 from vllm.v1.core.kv_cache_planning import get_global_kv_cache_groups
 
 # isort: split
-# This comes first, since it adapts torch to the CPU for the two below.
+# This comes first, since it adapts torch to the CPU for the one below.
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 # isort: split
 from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
-from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
 
 import blockfp8.host.experts  # noqa: F401 (registers itself with vLLM)
 from blockfp8._compatibility import vllm_mismatch
 from blockfp8._native import load_library
-from blockfp8.host import linear
+from blockfp8.host import invariance, linear
 
 # vLLM prints only the loggers under its own name.
 logger = init_logger(f"vllm.{__name__}")
@@ -30,6 +35,8 @@ DEFAULT_KV_CACHE_BYTES = 4 * GiB_bytes
 
 
 class HostWorker(CPUWorker):
+    _invariant_kernels: torch.library.Library | None = None
+
     def init_device(self) -> None:
         # CPUWorker's version asks for libraries that only vLLM's CPU build uses, and disables
         # torch.set_num_threads for the whole process.
@@ -42,13 +49,18 @@ class HostWorker(CPUWorker):
         if problem := load_library("host"):
             raise RuntimeError(f"blockfp8's host platform cannot start: {problem}")
         linear.register_fake()
+        if multiprocessing.parent_process():
+            # tqdm's own lock is a named semaphore. After Ctrl-C, vLLM's SIGTERM ends this process
+            # while it is cleaning up, and the semaphore would be left behind.
+            tqdm.set_lock(threading.RLock())
         self.device = torch.device("cpu")
         if "OMP_NUM_THREADS" not in os.environ:
             cores = min(torch.get_num_threads(), available_cpu_count())
             torch.set_num_threads(max(1, cores // self.parallel_config.local_world_size))
-        init_worker_distributed_environment(
-            self.vllm_config, self.rank, self.distributed_init_method, self.local_rank, "gloo"
-        )
+        if envs.VLLM_BATCH_INVARIANT:
+            invariance.check_settings(self.vllm_config)
+            self._invariant_kernels = invariance.replace_kernels()
+        self._join_ranks()
         set_random_seed(self.model_config.seed)
         self.model_runner = StandaloneCPUModelRunner(self.vllm_config, self.device)
 
@@ -59,6 +71,20 @@ class HostWorker(CPUWorker):
         torch.set_num_threads(threads)
         linear.adopt_layers(self.get_model())
         logger.info("The host platform serves on %d threads.", threads)
+
+    # After an update, vLLM gives each unquantized layer its own product again.
+
+    def reload_weights(self, *args: Any, **kwargs: Any) -> None:
+        super().reload_weights(*args, **kwargs)
+        linear.adopt_layers(self.get_model())
+
+    def finish_weight_update(self) -> None:
+        super().finish_weight_update()
+        linear.adopt_layers(self.get_model())
+
+    def shutdown(self) -> None:
+        self._invariant_kernels = None  # for an engine in the caller's own process
+        super().shutdown()
 
     def determine_available_memory(self) -> int:
         cache = self.cache_config
@@ -74,6 +100,22 @@ class HostWorker(CPUWorker):
         size = min(max(moderate, self._longest_request_bytes()), free * 9 // 10)
         logger.info("KV cache: %.2f GiB; --kv-cache-memory-bytes sets it.", size / GiB_bytes)
         return size
+
+    def _join_ranks(self) -> None:
+        """vLLM's function for this would also install its batch-invariant kernels, for GPUs."""
+        parallel = self.parallel_config
+        seconds = parallel.distributed_timeout_seconds
+        distributed.init_distributed_environment(
+            *(parallel.world_size, self.rank, self.distributed_init_method, self.local_rank),
+            backend="gloo",
+            timeout=None if seconds is None else timedelta(seconds=seconds),
+        )
+        distributed.ensure_model_parallel_initialized(
+            parallel.tensor_parallel_size,
+            parallel.pipeline_parallel_size,
+            parallel.prefill_context_parallel_size,
+            parallel.decode_context_parallel_size,
+        )
 
     def _longest_request_bytes(self) -> int:
         config = self.vllm_config

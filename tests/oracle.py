@@ -119,7 +119,18 @@ ACTIVATIONS = {
 }
 
 
-def experts(x, ids, weights, gates, ups, downs, activation="silu", pow2=False, q3k=(False, False)):
+def experts(
+    x,
+    ids,
+    weights,
+    gates,
+    ups,
+    downs,
+    activation="silu",
+    pow2=False,
+    q3k=(False, False),
+    weight_only=False,
+):
     """One route at a time. Each stack is a sequence of dequantized matrices.
 
     `q3k` says whether gate and up were Q3_K, and whether down was.
@@ -127,7 +138,8 @@ def experts(x, ids, weights, gates, ups, downs, activation="silu", pow2=False, q
     x, ids, weights = x.cpu(), ids.cpu(), weights.cpu()
 
     def product(row, matrix, is_q3k=q3k[0]):
-        return (rounded_input(row, is_q3k, pow2) @ matrix.cpu().double().T).to(x.dtype).double()
+        inputs = row.to(x.dtype).double() if weight_only else rounded_input(row, is_q3k, pow2)
+        return (inputs @ matrix.cpu().double().T).to(x.dtype).double()
 
     total = torch.zeros(x.shape, dtype=torch.float64)
     for token, choice in (ids >= 0).nonzero().tolist():

@@ -178,28 +178,68 @@ Tensor gemm(Tensor codes, Tensor scales, Tensor weight, Tensor weight_scales, Sc
 }
 
 // The codes get no tensor here: with caches cold, allocating one costs a few percent at one token.
-Tensor linear(Tensor x, Tensor weight, Tensor weight_scales, int64_t lead, bool pow2,
-              std::string variant) {
-  const Weight matrix = check_matrix(weight, weight_scales, x, lead);
+Tensor multiply(const Kernels& kernels, const Tensor& x, const Weight& weight, int64_t lead,
+                bool pow2) {
   const ScalarType dtype = x.scalar_type();
   const Rows input{x.const_data_ptr(), dtype_of(dtype), x.size(0), x.size(1),
                    x.stride(0),        x.stride(1),     lead,      pow2};
-  Tensor out = empty_beside(x, {input.tokens, matrix.features}, dtype);
-  run_linear(kernels_named(variant), input, matrix, out.mutable_data_ptr());
+  Tensor out = empty_beside(x, {input.tokens, weight.features}, dtype);
+  run_linear(kernels, input, weight, out.mutable_data_ptr());
   return out;
+}
+
+Tensor multiply(const Kernels& kernels, const ExpertsCall& call, const Weight& gate_up,
+                const Weight& down) {
+  const Dtype dtype = dtype_of(call.x.scalar_type());
+  return call.in_chunks(gate_up, down,
+                        [&](const Experts& problem) { run_experts(kernels, problem, dtype); });
+}
+
+Tensor linear(Tensor x, Tensor weight, Tensor weight_scales, int64_t lead, bool pow2,
+              std::string variant) {
+  return multiply(kernels_named(variant), x, check_matrix(weight, weight_scales, x, lead), lead,
+                  pow2);
 }
 
 Tensor experts(Tensor x, Tensor ids, Tensor weights, Tensor gate_up, Tensor gate_up_scales,
                Tensor down, Tensor down_scales, std::string activation, bool pow2,
                int64_t chunk_tokens, std::string variant) {
-  const Dtype dtype = dtype_of(x.scalar_type());
-  const ExpertsCall call{x,    ids,         weights,    gate_up, gate_up_scales,
-                         down, down_scales, activation, pow2,    chunk_tokens};
   const Weight first = check_stack("gate_up", gate_up, gate_up_scales, x);
   const Weight second = check_stack("down", down, down_scales, x);
-  return call.in_chunks(first, second, [&](const Experts& problem) {
-    run_experts(kernels_named(variant), problem, dtype);
-  });
+  return multiply(
+      kernels_named(variant),
+      {x, ids, weights, gate_up, gate_up_scales, down, down_scales, activation, pow2, chunk_tokens},
+      first, second);
+}
+
+// Those whose operands hold every value of x's dtype.
+const Kernels& weight_only_kernels(const std::string& variant, const Tensor& x) {
+  const Kernels& kernels = kernels_named(variant);
+  const bool fits = kernels.operand_bytes == 4 || x.scalar_type() == ScalarType::BFloat16;
+  return fits ? kernels : kernels_named("avx512-fp32");
+}
+
+WeightOnly as_weight_only(const Weight& weight) {
+  const auto* fp8 = std::get_if<Projection>(&weight.packed);
+  STD_TORCH_CHECK(fp8, "a weight-only layer must be FP8");
+  return {*fp8};
+}
+
+Tensor weight_only_linear(Tensor x, Tensor weight, Tensor weight_scales, int64_t lead,
+                          std::string variant) {
+  const WeightOnly matrix = as_weight_only(check_matrix(weight, weight_scales, x, lead));
+  return multiply(weight_only_kernels(variant, x), x, matrix, lead, /*pow2=*/false);
+}
+
+Tensor weight_only_experts(Tensor x, Tensor ids, Tensor weights, Tensor gate_up,
+                           Tensor gate_up_scales, Tensor down, Tensor down_scales,
+                           std::string activation, int64_t chunk_tokens, std::string variant) {
+  const WeightOnly first = as_weight_only(check_stack("gate_up", gate_up, gate_up_scales, x));
+  const WeightOnly second = as_weight_only(check_stack("down", down, down_scales, x));
+  return multiply(weight_only_kernels(variant, x),
+                  {x, ids, weights, gate_up, gate_up_scales, down, down_scales, activation,
+                   /*pow2=*/false, chunk_tokens},
+                  first, second);
 }
 
 std::vector<std::string> variants() {
@@ -238,6 +278,8 @@ STABLE_TORCH_LIBRARY_IMPL(blockfp8, CPU, library) {
   library.impl("cpu_gemm", TORCH_BOX(&gemm));
   library.impl("cpu_experts", TORCH_BOX(&experts));
   library.impl("cpu_linear", TORCH_BOX(&linear));
+  library.impl("cpu_weight_only_linear", TORCH_BOX(&weight_only_linear));
+  library.impl("cpu_weight_only_experts", TORCH_BOX(&weight_only_experts));
 }
 
 }  // namespace blockfp8::cpu

@@ -180,6 +180,23 @@ class Gemm {
     }
   }
 
+  __attribute__((flatten)) static void copy_activations(const GemmProblem& p, const Rows& input,
+                                                        const int64_t* sources, TokenRange tokens) {
+    with_element_type(input.dtype, [&](auto element) {
+      for (int64_t token = tokens.begin; token < tokens.end; ++token) {
+        for (int64_t group = 0; group < p.weight.groups; ++group) {
+          alignas(kCacheLine) float values[kGroup];
+          read_columns<decltype(element)>(input, sources ? sources[token] : token,
+                                          group * kGroup - input.lead, values);
+          const int64_t slot = group * p.tokens + token;
+          p.scales[slot] = Isa::kWeightDivisor;
+          Operand* __restrict operands = static_cast<Operand*>(p.operands) + slot * kGroup;
+          for (int i = 0; i < kGroup; ++i) operands[i] = Operand(values[i]);
+        }
+      }
+    });
+  }
+
   // The last two tiles share what is left: a short one has too few sums to keep the core busy.
   static int64_t tile_height(int64_t tokens_left) {
     if (tokens_left >= 2 * Isa::kTileTokens) return Isa::kTileTokens;
@@ -217,8 +234,9 @@ class Gemm {
   }
 
  public:
-  static constexpr Kernels kKernels{sizeof(Operand), quantize,     decode_activations,
-                                    multiply,        kTileKernels, Q3kGemm<Isa>::kKernels};
+  static constexpr Kernels kKernels{sizeof(Operand),       quantize, decode_activations,
+                                    copy_activations,      multiply, kTileKernels,
+                                    Q3kGemm<Isa>::kKernels};
 };
 
 }  // namespace

@@ -92,6 +92,9 @@ struct Kernels {
   // Fills in the operands and scales: those of token i from row sources[i], or i, of `input`.
   void (*decode_activations)(const GemmProblem&, const Quantized& input, const int64_t* sources,
                              TokenRange);
+  // The same for activations that are not quantized. An operand of two bytes holds only bfloat16.
+  void (*copy_activations)(const GemmProblem&, const Rows& input, const int64_t* sources,
+                           TokenRange);
   void (*multiply)(const GemmProblem&, TokenRange, int64_t expert, int64_t panel);
   TileKernels tiles;
   Q3kKernels q3k;

@@ -64,16 +64,27 @@ void multiply_panels(const Problem& problem, const Slots& slots, Multiply multip
   });
 }
 
-void multiply_slots(const Kernels& kernels, const Quantized& input, const Slots& slots,
-                    const Projection& weight, void* out, Dtype dtype) {
+// `fill` is one of the kernels that fill in a GemmProblem's operands from `input`.
+template <class Fill, class Input>
+void multiply_fp8(const Kernels& kernels, Fill fill, const Input& input, const Slots& slots,
+                  const Projection& weight, void* out, Dtype dtype) {
   const int64_t count = slots.first.back();
   const auto operands = uninitialized<char>(count * weight.depth() * kernels.operand_bytes);
   const auto scales = uninitialized<float>(count * weight.groups);
   const GemmProblem problem{count, operands.get(), scales.get(), weight, out, dtype};
-  for_token_ranges(count, weight.groups, [&](TokenRange range) {
-    kernels.decode_activations(problem, input, slots.sources, range);
-  });
+  for_token_ranges(count, weight.groups,
+                   [&](TokenRange range) { fill(problem, input, slots.sources, range); });
   multiply_panels(problem, slots, kernels.multiply);
+}
+
+void multiply_slots(const Kernels& kernels, const Quantized& input, const Slots& slots,
+                    const Projection& weight, void* out, Dtype dtype) {
+  multiply_fp8(kernels, kernels.decode_activations, input, slots, weight, out, dtype);
+}
+
+void multiply_slots(const Kernels& kernels, const Rows& input, const Slots& slots,
+                    const WeightOnly& weight, void* out, Dtype dtype) {
+  multiply_fp8(kernels, kernels.copy_activations, input, slots, weight, out, dtype);
 }
 
 void multiply_slots(const Kernels& kernels, const Rows& input, const Slots& slots,
@@ -136,12 +147,14 @@ std::unique_ptr<float[]> gated_products(const Kernels& kernels, const Experts& p
                  products.get(), dtype);
 
   auto gated = uninitialized<float>(slots * width);
+  const bool is_weight_only = std::holds_alternative<WeightOnly>(p.down.packed);
   constexpr int kCostOfExp = 16;  // against quantizing an element
   for_token_ranges(slots, kCostOfExp * width / kGroup, [&](TokenRange range) {
     for (int64_t slot = range.begin; slot < range.end; ++slot) {
       const Element *gate = &products[slot * 2 * width], *up = gate + width;
       for (int64_t i = 0; i < width; ++i) {
-        gated[slot * width + i] = activate(p.activation, float(gate[i])) * float(up[i]);
+        const float value = activate(p.activation, float(gate[i])) * float(up[i]);
+        gated[slot * width + i] = is_weight_only ? float(Element(value)) : value;
       }
     }
   });

@@ -8,7 +8,10 @@
 
 namespace blockfp8::cpu {
 
-// A packed weight in either format.
+// An FP8 weight whose activations are not quantized.
+struct WeightOnly : Projection {};
+
+// A packed weight in any format.
 struct Weight {
   template <class Format>
   Weight(const Format& weight) : packed(weight), features(weight.features) {}
@@ -17,7 +20,7 @@ struct Weight {
     return std::visit([](const auto& weight) { return weight.depth(); }, packed);
   }
 
-  std::variant<Projection, q3k::Projection> packed;
+  std::variant<Projection, WeightOnly, q3k::Projection> packed;
   int64_t features;
 };
 

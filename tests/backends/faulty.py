@@ -19,6 +19,8 @@ _COMPILED = []
 
 def _quantize(x, lead, pow2, variant="", format=fp8.FORMAT):
     codes, scales = reference._quantize(x, lead, pow2, format=format)
+    if variant == "rounds what it should not" and format is fp8.WEIGHT_ONLY:
+        return reference._quantize(x, lead, pow2)
     if variant == "rounds badly":
         codes[codes == 0x3A] = 0x39
     return codes, scales
@@ -58,8 +60,7 @@ def _gemm(codes, scales, weight, weight_scales, dtype, variant=""):
 
 def _experts(chunk):
     ids = chunk.ids.clamp(min=0) if chunk.variant == "skips no route" else chunk.ids
-    layer = (*chunk.gate_up, *chunk.down, chunk.activation, chunk.pow2)
-    chunk.out.copy_(Reference.ops.experts(chunk.x, ids, chunk.weights, *layer, len(ids)))
+    reference._experts(chunk._replace(ids=ids))
 
 
 class Faulty(Backend):

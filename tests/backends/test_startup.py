@@ -36,6 +36,7 @@ def test_each_kind_of_fault_is_found_and_hides_no_other_variant(monkeypatch):
         "misplaces scales": "over the limit",
         "rounds badly": "codes differ",
         "misses the maximum": "tensor-wide quantizer: 1 of 1 scales differ",
+        "rounds what it should not": "weight-only",
         "skips a row": "the error is nan",
         "skips no route": "experts, uneven routing",
         "raises": "an illegal memory access",
@@ -47,7 +48,7 @@ def test_each_kind_of_fault_is_found_and_hides_no_other_variant(monkeypatch):
     assert [verdict.variant for verdict in faulty] == list(expected)
     for verdict in faulty:
         assert expected[verdict.variant] in verdict.fault
-    assert sound.fault is None and len(sound.errors) == 7
+    assert sound.fault is None and len(sound.errors) == 9
 
 
 def test_a_backend_that_fails_is_dropped_with_one_warning(choose_with, caplog):

@@ -59,6 +59,17 @@ def test_nor_with_q3k(kernels):
     assert kernels == warmed
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_nor_with_unquantized_activations(kernels, dtype):
+    weight = packed(2112, 1024)
+    LinearWarmup(CPU, dtype, False, shapes_of(weight), 1024, 0, weight_only=True).run()
+    warmed = set(kernels)
+    kernels.clear()
+    for tokens in TOKEN_COUNTS:
+        Triton.ops.weight_only_linear(torch.empty(tokens, 1024, dtype=dtype), *weight, 0)
+    assert kernels == warmed
+
+
 def test_nor_does_any_routing_or_chunk(kernels):
     gate_up, down = packed(8, 256, 384), packed(8, 384, 128)
     shapes = shapes_of(gate_up), shapes_of(down)

@@ -36,7 +36,9 @@ def test_public_checkpoints(entry):
         whole = (1, -1) if entry["tensors"]["scale_shape"] == "[N, 1]" else (-1, -1)
         assert scheme.blocks == (tuple(meaning["block"] or whole),)
     assert scheme.pow2 == (meaning.get("scale_format") == "ue8m0")
-    assert (scheme.activations_note is None) == (meaning.get("activations") == "dynamic 1x128")
+    assert (scheme.activations_note is None) == (
+        meaning.get("activations") == "dynamic 1x128" or scheme.is_weight_only
+    )
 
 
 @pytest.mark.parametrize(

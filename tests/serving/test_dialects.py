@@ -25,10 +25,17 @@ pytestmark = pytest.mark.slow
 ATTENTION = "model.layers.0.self_attn"
 
 
+def is_weight_only(form):
+    groups = form.config.get("config_groups", {}).values()
+    return any(group["input_activations"] is None for group in groups)
+
+
 def prepare(model, folder, form, unquantized=()):
     """Writes the checkpoint, and returns the model that it must be served as."""
     model.save_pretrained(folder)
     reals = quantize_folder(folder, form, unquantized)
+    if is_weight_only(form):
+        return dequantized_model(folder, reals)
     pow2 = form.config.get("scale_fmt") == "ue8m0"
     return simulate(dequantized_model(folder, reals), unquantized, pow2, block=None)
 
@@ -40,7 +47,7 @@ def test_each_form_with_linear_layers_and_experts(tmp_path, name, log):
     with ours(tmp_path) as llm:
         assert_same_model(llm, want)
     notes = {record for record in log.records if "the checkpoint asks for" in record.getMessage()}
-    assert len(notes) == (form.block != (128, 128) or "weight only" in name)
+    assert len(notes) == (form.block != (128, 128) and not is_weight_only(form))
 
 
 def test_modelopts_wish_for_an_fp8_kv_cache_does_not_stop_a_cpu(tmp_path):

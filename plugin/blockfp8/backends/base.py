@@ -1,12 +1,13 @@
-"""What a backend is: a way to pack a weight, and five torch ops that are opaque to compilers."""
+"""What a backend is: a way to pack a weight, and torch ops that are opaque to compilers."""
 
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._ops import OpOverload
 from torch.nn.functional import pad
 
 from blockfp8.formats import FORMATS, Quantized, format_of, fp8
@@ -29,7 +30,7 @@ def is_batch_invariant() -> bool:
 def empty_activations(x: Tensor, lead: int, format: Format = fp8.FORMAT) -> tuple[Tensor, Tensor]:
     tokens, depth = x.shape[0], ceil_div(lead + x.shape[1], format.columns) * format.columns
     return (
-        x.new_empty((tokens, depth), dtype=torch.uint8),
+        x.new_empty((tokens, depth), dtype=torch.uint8 if format.activation_dtype else x.dtype),
         x.new_empty((depth // format.activation_group, scale_pitch(tokens)), dtype=torch.float32),
     )
 
@@ -65,6 +66,10 @@ class ExpertsChunk(NamedTuple):
     activation: str
     pow2: bool
     variant: str
+    weight_only: bool = False
+
+    def format_of(self, weight: Packed) -> Format:
+        return fp8.WEIGHT_ONLY if self.weight_only else weight.format
 
 
 class Ops:
@@ -82,6 +87,8 @@ class Ops:
     quantize_rows
               Gives each row of a contiguous `x` one scale. It is made for a few long rows: a whole
               tensor is one.
+    weight_only_linear, weight_only_experts
+              For FP8 weights, with activations that stay in x's dtype.
 
     `variant` names a kernel, for `verify` and `bench`. Left empty, the op chooses by shape.
     """
@@ -105,20 +112,9 @@ class Ops:
                 (codes.shape[0], weight.shape[0]), dtype=dtype
             ),
         )
-        self.linear = self._define(
-            f"{backend}_linear",
-            '(Tensor x, Tensor weight, Tensor weight_scales, int lead, bool pow2, str variant="")'
-            " -> Tensor",
-            lambda x, weight, *_: x.new_empty((x.shape[0], weight.shape[0])),
-        )
-        self.experts = self._define(
-            f"{backend}_experts",
-            "(Tensor x, Tensor ids, Tensor weights, Tensor gate_up, Tensor gate_up_scales,"
-            " Tensor down, Tensor down_scales, str activation, bool pow2, int chunk_tokens,"
-            ' str variant="") -> Tensor',
-            lambda x, _ids, _weights, _gate_up, _scales, down, *_: x.new_empty(
-                (x.shape[0], down.shape[1])
-            ),
+        self.linear, self.experts = self._define_layers(backend, "bool pow2, ")
+        self.weight_only_linear, self.weight_only_experts = self._define_layers(
+            f"{backend}_weight_only", ""
         )
 
     def implement(
@@ -134,6 +130,12 @@ class Ops:
             activations = quantize(x, lead, pow2, variant, Packed(weight, scales).format)
             return gemm(*activations, weight, scales, x.dtype, variant)
 
+        def weight_only_linear(
+            x: Tensor, weight: Tensor, scales: Tensor, lead: int, variant: str = ""
+        ) -> Tensor:
+            activations = quantize(x, lead, False, variant, fp8.WEIGHT_ONLY)
+            return gemm(*activations, weight, scales, x.dtype, variant)
+
         def experts(
             x: Tensor,
             ids: Tensor,
@@ -146,15 +148,20 @@ class Ops:
             pow2: bool,
             chunk_tokens: int,
             variant: str = "",
+            *,
+            weight_only: bool = False,
         ) -> Tensor:
             out = x.new_empty((x.shape[0], down.shape[1]))
-            layer = Packed(gate_up, gate_up_scales), Packed(down, down_scales), activation, pow2
+            stacks = Packed(gate_up, gate_up_scales), Packed(down, down_scales)
+            layer = *stacks, activation, pow2, variant, weight_only
             for first in range(0, len(x), chunk_tokens):
                 rows = slice(first, first + chunk_tokens)
-                run_experts(
-                    ExpertsChunk(x[rows], ids[rows], weights[rows], out[rows], *layer, variant)
-                )
+                run_experts(ExpertsChunk(x[rows], ids[rows], weights[rows], out[rows], *layer))
             return out
+
+        def weight_only_experts(*arguments: Any) -> Tensor:
+            with_pow2: list[Any] = [*arguments[:8], False, *arguments[8:]]
+            return experts(*with_pow2, weight_only=True)
 
         for op, function in [
             (self.quantize, quantize),
@@ -162,11 +169,32 @@ class Ops:
             (self.gemm, gemm),
             (self.linear, linear),
             (self.experts, experts),
+            (self.weight_only_linear, weight_only_linear),
+            (self.weight_only_experts, weight_only_experts),
         ]:
             _LIBRARY.impl(op, function, "CompositeExplicitAutograd")
 
+    @classmethod
+    def _define_layers(cls, prefix: str, rounding: str) -> tuple[OpOverload, OpOverload]:
+        linear = cls._define(
+            f"{prefix}_linear",
+            f'(Tensor x, Tensor weight, Tensor weight_scales, int lead, {rounding}str variant="")'
+            " -> Tensor",
+            lambda x, weight, *_: x.new_empty((x.shape[0], weight.shape[0])),
+        )
+        experts = cls._define(
+            f"{prefix}_experts",
+            "(Tensor x, Tensor ids, Tensor weights, Tensor gate_up, Tensor gate_up_scales,"
+            f" Tensor down, Tensor down_scales, str activation, {rounding}int chunk_tokens,"
+            ' str variant="") -> Tensor',
+            lambda x, _ids, _weights, _gate_up, _scales, down, *_: x.new_empty(
+                (x.shape[0], down.shape[1])
+            ),
+        )
+        return linear, experts
+
     @staticmethod
-    def _define(name: str, schema: str, fake: Callable[..., object]) -> torch._ops.OpOverload:
+    def _define(name: str, schema: str, fake: Callable[..., object]) -> OpOverload:
         _LIBRARY.define(name + schema)
         torch.library.register_fake(f"blockfp8::{name}", fake, lib=_LIBRARY)
         return getattr(torch.ops.blockfp8, name).default
@@ -181,6 +209,7 @@ class Backend(ABC):
     packing: ClassVar[str] = "rows"
     # The most that its experts op holds for one activation: a code, and its share of the rest.
     scratch_bytes_per_activation: ClassVar[int] = 2
+    has_weight_only_ops: ClassVar[bool] = True
 
     def is_for(self, device: torch.device) -> bool:
         return self.device_types is None or device.type in self.device_types

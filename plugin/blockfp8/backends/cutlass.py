@@ -11,6 +11,7 @@ class Cutlass(Backend):
     name = "cutlass"
     ops = Ops(name)
     device_types = ("cuda",)
+    has_weight_only_ops = False
 
     def unsupported(self, device: torch.device) -> str | None:
         if torch.version.hip:

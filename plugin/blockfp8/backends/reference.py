@@ -16,7 +16,8 @@ def _quantize(
     tokens, columns = x.shape
     padded = pad(x, (lead, -(lead + columns) % format.columns, 0, scale_pitch(tokens) - tokens))
     values, scales = format.quantize_activations(padded, pow2)
-    return values[:tokens].view(torch.uint8), scales.T.clone(memory_format=torch.contiguous_format)
+    codes = values.view(torch.uint8) if format.activation_dtype else values
+    return codes[:tokens], scales.T.clone(memory_format=torch.contiguous_format)
 
 
 def _quantize_rows(x: Tensor, pow2: bool, variant: str = "") -> tuple[Tensor, Tensor]:
@@ -33,17 +34,17 @@ def _gemm(
     variant: str = "",
 ) -> Tensor:
     (tokens, depth), features = codes.shape, weight.shape[0]
-    format = Packed(weight, weight_scales).format
+    format = Packed(weight, weight_scales).format if codes.dtype == torch.uint8 else fp8.WEIGHT_ONLY
     if weight_scales.shape[0] != features:
         weight_scales = weight_scales.repeat_interleave(GROUP, dim=0)[:features]
     weight_scales = weight_scales.expand(features, depth // format.columns).float()
 
     size = format.activation_group
-    operands = codes.view(format.activation_dtype), format.decode(weight)
+    operands = codes.view(format.activation_dtype or codes.dtype), format.decode(weight)
     total = codes.new_zeros((tokens, features), dtype=torch.float32)
     for start in range(0, depth, size):
         a, b = (matrix.narrow(1, start, size).double() for matrix in operands)
-        product = (a @ b.T).float()  # exact, so the batch cannot change it
+        product = (a @ b.T).float()  # so nearly exact that the batch cannot change it
         scale = scales[start // size, :tokens, None] * weight_scales[:, start // format.columns]
         total += product * scale
     return total.to(dtype)
@@ -52,13 +53,15 @@ def _gemm(
 def _experts(chunk: ExpertsChunk) -> None:
     """Every expert sees every token, so that no shape depends on the ids and graphs can replay."""
     x, ids, dtype = chunk.x, chunk.ids, chunk.x.dtype
-    activations = _quantize(x, 0, chunk.pow2, format=chunk.gate_up.format)
+    activations = _quantize(x, 0, chunk.pow2, format=chunk.format_of(chunk.gate_up))
     by_route = x.new_zeros((*ids.shape, chunk.out.shape[1]), dtype=torch.float32)
     for expert in range(len(chunk.down.codes)):
         gate_up, down = ((w.codes[expert], w.scales[expert]) for w in (chunk.gate_up, chunk.down))
         gate, up = _gemm(*activations, *gate_up, dtype).float().chunk(2, dim=1)
         gated = GATE_ACTIVATIONS[chunk.activation](gate) * up
-        product = _gemm(*_quantize(gated, 0, chunk.pow2, format=chunk.down.format), *down, dtype)
+        gated = gated.to(dtype) if chunk.weight_only else gated
+        inputs = _quantize(gated, 0, chunk.pow2, format=chunk.format_of(chunk.down))
+        product = _gemm(*inputs, *down, dtype)
         weighted = chunk.weights[..., None] * product[:, None]
         by_route = torch.where(ids[..., None] == expert, weighted, by_route)
     is_bad = (ids < -1) | (ids >= len(chunk.down.codes))

@@ -29,28 +29,37 @@ class Choice(NamedTuple):
     passed_over: dict[str, str]  # the better backends for this kind of device, with the reason
 
 
-def choose(device: torch.device, block: Block, dtype: torch.dtype, name: str | None) -> Choice:
+def choose(
+    device: torch.device,
+    block: Block,
+    dtype: torch.dtype,
+    name: str | None,
+    weight_only: bool = False,
+) -> Choice:
     """The best backend that works, or the one named, which is never swapped for another."""
+
+    def objection(backend: Backend) -> str | None:
+        return _declines(backend, block, dtype, weight_only) or _unusable(backend, device)
+
     if name is not None:
         backend = backend_named(name)
         if not backend.is_for(device):
             raise ValueError(f"the {name} backend does not run on {device}")
-        if reason := _objection(backend, device, block, dtype):
+        if reason := objection(backend):
             raise ValueError(f"the {name} backend cannot be used: {reason}")
         return Choice(backend, {})
 
-    return _best(device, lambda backend: _objection(backend, device, block, dtype))
+    return _best(device, objection)
 
 
-def foresee(device: torch.device, block: Block, dtype: torch.dtype) -> Backend:
+def foresee(
+    device: torch.device, block: Block, dtype: torch.dtype, weight_only: bool = False
+) -> Backend:
     """What `choose` will give, without waiting for a start-up check that has not yet run."""
 
     def objection(backend: Backend) -> str | None:
-        if (
-            reason := backend.declines(block, dtype)
-            or backend.unsupported(device)
-            or backend.load()
-        ):
+        declined = _declines(backend, block, dtype, weight_only)
+        if reason := declined or backend.unsupported(device) or backend.load():
             return reason
         has_failed = backend.needs_startup_check(device) and has_failed_before(backend, device)
         return "it failed its start-up check" if has_failed else None
@@ -111,10 +120,10 @@ def available_backends() -> list[str]:
     ]
 
 
-def _objection(
-    backend: Backend, device: torch.device, block: Block, dtype: torch.dtype
-) -> str | None:
-    return backend.declines(block, dtype) or _unusable(backend, device)
+def _declines(backend: Backend, block: Block, dtype: torch.dtype, weight_only: bool) -> str | None:
+    if weight_only and not backend.has_weight_only_ops:
+        return "it takes FP8 activations, and this checkpoint's are unquantized"
+    return backend.declines(block, dtype)
 
 
 @cache  # so that each warning is given once

@@ -126,7 +126,8 @@ class _CompressedTensors(_Reader):
             pow2=self.scale_fmt == "ue8m0",
             skipped=self.skipped,
             blocks=tuple(sorted({group.weights.block for group in groups})),
-            activations=max(asked),  # ours, which sorts first, only if all ask for it
+            # All must ask for "1x128", which sorts first; one may for "unquantized", the last.
+            activations=max(asked),
             has_kv_cache_scales=self.kv_cache_scheme is not None,
             dialect="compressed-tensors",
         )

@@ -50,13 +50,14 @@ def inspect_model(model: str, ranks: int) -> Inspection:
     else:
         blocks = {weight.name: WEIGHT_BLOCK for weight in choose_weights(checkpoint)}
     is_half = (config.text.get("dtype") or config.text.get("torch_dtype")) == "float16"
+    weight_only = bool(checkpoint.scheme and checkpoint.scheme.is_weight_only)
 
     device = local_devices()[0]
 
     @cache
     def backend(block: Block) -> Backend:
         dtype = torch.float16 if is_half else torch.bfloat16
-        return foresee(device, kernel_block([block]), dtype)
+        return foresee(device, kernel_block([block]), dtype, weight_only)
 
     sizes: dict[tuple[str, str, str], dict[str, int]] = defaultdict(lambda: defaultdict(int))
     for weight in sorted(weights, key=lambda weight: _in_order(weight.module)):

@@ -31,7 +31,7 @@ class Scheme:
     pow2: bool = False  # activation scales are rounded up to powers of two
     skipped: tuple[str, ...] = ()  # modules that it says were left unquantized
     blocks: tuple[Block, ...] = (WEIGHT_BLOCK,)  # each FP8 weight is in one of these
-    activations: Activations = "1x128"  # what it asks for; we run 1x128
+    activations: Activations = "1x128"  # what it asks for; we run 1x128, or leave them unquantized
     has_kv_cache_scales: bool = False
     dialect: str = "fp8"
 
@@ -40,8 +40,12 @@ class Scheme:
         return self.dialect == "q3k"
 
     @property
+    def is_weight_only(self) -> bool:
+        return self.activations == "unquantized"
+
+    @property
     def activations_note(self) -> str | None:
-        if self.activations == "1x128":
+        if self.activations == "1x128" or self.is_weight_only:
             return None
         return (
             f"the checkpoint asks for {self.activations} activations. Its weights are served "

@@ -4,6 +4,7 @@ from dataclasses import asdict
 from rich.table import Column, Table
 
 from blockfp8._units import in_units
+from blockfp8.backends.selection import NoBackend
 from blockfp8.checkpoint.errors import CheckpointError
 from blockfp8.checkpoint.inspection import Inspection, inspect_model
 from blockfp8.checkpoint.scheme import BLOCK_NAMES, VERSION, Scheme
@@ -11,7 +12,7 @@ from blockfp8.cli.output import errors_as_messages, plain_console, printable
 
 
 def run(model: str, ranks: int, as_json: bool) -> None:
-    with errors_as_messages(CheckpointError, OSError):
+    with errors_as_messages(CheckpointError, NoBackend, OSError):
         found = inspect_model(model, ranks)
     if as_json:
         print(json.dumps({"model": model} | _as_dict(found), indent=1))

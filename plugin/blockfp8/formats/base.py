@@ -19,7 +19,7 @@ class Format(ABC):
     columns: ClassVar[int]
     stored_bytes: ClassVar[int]  # that they take in a checkpoint's weight
     code_bytes: ClassVar[int]  # and in the codes
-    activation_dtype: ClassVar[torch.dtype]
+    activation_dtype: ClassVar[torch.dtype | None]  # None if they stay as they come
     activation_group: ClassVar[int]  # under one scale
 
     @abstractmethod

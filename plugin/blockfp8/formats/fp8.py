@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -99,7 +100,8 @@ class _Fp8(Format):
     name = "FP8"
     dtype, scale_dtype = FP8, torch.float32
     columns = stored_bytes = code_bytes = GROUP
-    activation_dtype, activation_group = FP8, GROUP
+    activation_dtype: ClassVar[torch.dtype | None] = FP8
+    activation_group = GROUP
 
     def split(self, weight: FP8Tensor) -> tuple[Tensor, Tensor]:
         return weight.values.view(torch.uint8), weight.scales
@@ -115,7 +117,16 @@ class _Fp8(Format):
         return quantized.values, quantized.scales
 
 
-FORMAT = _Fp8()
+class _WeightOnly(_Fp8):
+    """The same weights, for activations that are not rounded."""
+
+    activation_dtype = None
+
+    def quantize_activations(self, x: Tensor, pow2: bool) -> tuple[Tensor, Tensor]:
+        return x, x.new_ones(grid_shape(x.shape, ACTIVATION_BLOCK), dtype=torch.float32)
+
+
+FORMAT, WEIGHT_ONLY = _Fp8(), _WeightOnly()
 
 
 def grid_shape(shape: tuple[int, ...], block: Block) -> tuple[int, ...]:

@@ -7,7 +7,7 @@ from datetime import timedelta
 from typing import Any
 
 import torch
-from tqdm import tqdm
+from tqdm import tqdm  # type: ignore[import-untyped]
 from vllm import distributed, envs
 from vllm.config import CompilationMode
 from vllm.logger import init_logger

@@ -23,6 +23,7 @@ class ExpertsRecipe:
     activation: str
     pow2: bool
     chunk_routes: int  # 0 if there are no weights, as on a rank that has no block of them
+    weight_only: bool = False
 
     @classmethod
     def of(
@@ -33,11 +34,14 @@ class ExpertsRecipe:
         down: Packed,
         activation: str,
         pow2: bool,
+        weight_only: bool = False,
     ) -> "ExpertsRecipe":
         if not down.codes.numel():
             return cls(activation, pow2, chunk_routes=0)
-        routes = SCRATCH_BYTES // scratch_bytes_per_route(backend, dtype, gate_up, down)
-        return cls(activation, pow2, max(1, routes))
+        route_bytes = scratch_bytes_per_route(backend, dtype, gate_up, down)
+        if weight_only:
+            route_bytes += (gate_up.depth + down.depth) * dtype.itemsize
+        return cls(activation, pow2, max(1, SCRATCH_BYTES // route_bytes), weight_only)
 
     def run(
         self, backend: Backend, x: Tensor, ids: Tensor, weights: Tensor, *packed: Tensor
@@ -52,7 +56,11 @@ class ExpertsRecipe:
         if weights.dtype != torch.float32 or not weights.is_contiguous():
             weights = weights.float().contiguous()
         chunk_tokens = self.chunk_routes // top_k or 1
-        y = backend.ops.experts(x, ids, weights, *packed, self.activation, self.pow2, chunk_tokens)
+        layer = x, ids, weights, *packed, self.activation
+        if self.weight_only:
+            y = backend.ops.weight_only_experts(*layer, chunk_tokens)
+        else:
+            y = backend.ops.experts(*layer, self.pow2, chunk_tokens)
         return y if y.shape[1] == hidden else y[:, :hidden].contiguous()
 
 

@@ -27,11 +27,15 @@ class Placement:
         packed: tuple[Tensor, Tensor],
         bias: Tensor | None,
         pow2: bool,
+        weight_only: bool = False,
     ) -> Tensor:
         codes, scales = packed
         is_flat = x.dim() == 2
         rows = x if is_flat else x.reshape(-1, x.shape[-1])
-        y = backend.ops.linear(rows, codes, scales, self.lead, pow2)
+        if weight_only:
+            y = backend.ops.weight_only_linear(rows, codes, scales, self.lead)
+        else:
+            y = backend.ops.linear(rows, codes, scales, self.lead, pow2)
         if self.outputs != ((0, codes.shape[0]),):
             runs = [y[:, start:end] for start, end in self.outputs]
             # Under autocast, `cat` refuses the 16-bit dtype that is not autocast's own.

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from blockfp8.backends.cpu import Cpu
-from blockfp8.backends.selection import choose
+from blockfp8.backends.selection import BACKENDS, NoBackend, choose
 from blockfp8.formats import fp8, q3k
 from blockfp8.formats.fp8 import (
     ACTIVATION_BLOCK,
@@ -34,7 +34,10 @@ def _quantize(x: Tensor, height: int, width: int, pow2: bool) -> tuple[Tensor, T
 def _values_and_scales(x: Tensor, block: Block, pow2: bool) -> tuple[Tensor, Tensor]:
     grid = fp8.grid_shape(x.shape, block)
     if block in (ACTIVATION_BLOCK, TENSOR_BLOCK) and x.numel():
-        backend = choose(x.device, WEIGHT_BLOCK, x.dtype, name=None).backend
+        try:
+            backend = choose(x.device, WEIGHT_BLOCK, x.dtype, name=None).backend
+        except NoBackend:  # the definition gives the same bits, and this serves no request
+            backend = BACKENDS["reference"]
         if block == ACTIVATION_BLOCK:
             rows = x.flatten(0, -2)
             codes, scales = backend.ops.quantize(rows, 0, pow2)

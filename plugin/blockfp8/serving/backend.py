@@ -13,4 +13,5 @@ def choose_backend(dtype: torch.dtype, *sources: Source) -> Choice:
     config = get_current_vllm_config()
     device = torch.empty(0, device=config.device_config.device).device  # with this rank's index
     block = min(source.block for source in sources)
-    return choose(device, block, dtype, read_options(config.additional_config).backend)
+    name = read_options(config.additional_config).backend
+    return choose(device, block, dtype, name, sources[0].weight_only)

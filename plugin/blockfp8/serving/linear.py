@@ -27,7 +27,8 @@ from blockfp8.serving.warmup import register_warmup
 class BlockFp8LinearMethod(LinearMethodBase):
     def __init__(self, source: Source, name: str, parts: Sequence[str]) -> None:
         self.source, self.name, self.parts = source, name, parts
-        self.pow2, self.scale_name = source.pow2, source.scale_name
+        self.pow2, self.weight_only = source.pow2, source.weight_only
+        self.scale_name = source.scale_name
         self.placement = Placement(lead=0, outputs=())  # until the weights are packed
         self.mixed_runs: MixedRuns = ()
         self._unquantized_linear = torch.nn.functional.linear
@@ -89,12 +90,12 @@ class BlockFp8LinearMethod(LinearMethodBase):
             return
 
         shapes = shapes_of(packed)
-        recipe = self.backend.name, self.pow2, self.placement, self.mixed_runs
+        recipe = self.backend.name, self.pow2, self.weight_only, self.placement, self.mixed_runs
         self.cache_key.add(self.name, list(parameters), shapes, recipe)
         rows, columns = self.shape[0] - sum(map(len, loaded.unquantized)), self.shape[1]
         summary.record(layer, "linear", self.choice, [(packed, rows * columns)])
         if rows:
-            sizes = shapes, columns, self.placement.lead
+            sizes = shapes, columns, self.placement.lead, self.weight_only
             job = LinearWarmup(packed.codes.device, layer.params_dtype, self.pow2, *sizes)
             register_warmup(self.backend, job)
 
@@ -111,12 +112,13 @@ class BlockFp8LinearMethod(LinearMethodBase):
             x = x.to(layer.params_dtype)
         parameters = layer._parameters  # reading them as attributes takes a slow path in Module
         packed = parameters["weight"], parameters[self.scale_name]
+        rounding = self.pow2, self.weight_only
         if not self.mixed_runs:
-            return self.placement.multiply(self.backend, x, packed, bias, self.pow2)
+            return self.placement.multiply(self.backend, x, packed, bias, *rounding)
 
         rest = {True: self._unquantized_linear(x, layer.unquantized_weight)}
         if packed[0].shape[0]:
-            rest[False] = self.placement.multiply(self.backend, x, packed, None, self.pow2)
+            rest[False] = self.placement.multiply(self.backend, x, packed, None, *rounding)
         pieces = []
         for is_unquantized, size in self.mixed_runs:
             pieces.append(rest[is_unquantized][..., :size])

@@ -92,13 +92,18 @@ class BlockFp8MoEMethod(FusedMoEMethodBase):
         weights = experts * hidden_size * own_width
         summary.record(layer, "MoE", self.choice, [(first, 2 * weights), (second, weights)])
         dtype, activation, pow2 = layer.params_dtype, layer.activation.value, self.source.pow2
-        self.recipe = ExpertsRecipe.of(self.backend, dtype, first, second, activation, pow2)
+        weight_only = self.source.weight_only
+        self.recipe = ExpertsRecipe.of(
+            self.backend, dtype, first, second, activation, pow2, weight_only
+        )
         self.has_all_experts = layer.expert_map is None
         shapes = shapes_of(first), shapes_of(second)
         recipe = self.backend.name, self.recipe, self.has_all_experts
         self.cache_key.add(layer.layer_name, self.names, shapes, recipe)
         if weights:
-            job = ExpertsWarmup(down.device, dtype, pow2, *shapes, hidden_size, activation)
+            job = ExpertsWarmup(
+                down.device, dtype, pow2, *shapes, hidden_size, activation, weight_only
+            )
             register_warmup(self.backend, job)
 
     def _as_quantized(self, stored: Tensor, scales: Tensor, source: Source) -> Quantized:

@@ -24,6 +24,10 @@ class Source:
         return bool(self.scheme and self.scheme.pow2)
 
     @property
+    def weight_only(self) -> bool:
+        return bool(self.scheme and self.scheme.is_weight_only)
+
+    @property
     def format(self) -> Format:
         return format_of(self.block)
 

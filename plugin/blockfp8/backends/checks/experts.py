@@ -32,10 +32,14 @@ class _Layer(NamedTuple):
     down: Quantized
     activation: str
     pow2: bool
+    weight_only: bool = False
 
     def define(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         def product(rows: Tensor, stack: Quantized, matrix: Tensor) -> Tensor:
-            return (rounded_inputs(rows, stack, self.pow2) @ matrix.double().T).to(x.dtype).float()
+            inputs = (
+                rows.to(x.dtype) if self.weight_only else rounded_inputs(rows, stack, self.pow2)
+            )
+            return (inputs.double() @ matrix.double().T).to(x.dtype).float()
 
         total = torch.zeros(x.shape, dtype=torch.float64)
         stacks = zip(self.gate_up.dequantize(), self.down.dequantize(), strict=True)
@@ -77,6 +81,9 @@ class ExpertsChecks(Subject):
         if self.takes(q3k.BLOCK):
             layer = _random_layer(5, 256, 256, blocks=(q3k.BLOCK, q3k.BLOCK))
             yield self._case("Q3_K", layer, tokens=20, top_k=2)
+        if self.has_weight_only:
+            layer = _random_layer(3, 130, 128)._replace(weight_only=True)
+            yield self._case("weight-only", layer, tokens=12, top_k=2)
         if self.device.type == "cuda":
             # Over two tiles for each SM, and more experts than a warp schedules at once.
             experts = max(35, self.sm_count + 3)
@@ -145,12 +152,13 @@ class ExpertsChecks(Subject):
         return self._error(replay(), layer, batch)
 
     def _call(self, layer: _Layer, batch: list[Tensor], chunk: int = 1024) -> partial[Tensor]:
+        ops = self.backend.ops
         return partial(
             self.launch,
-            self.backend.ops.experts,
+            ops.weight_only_experts if layer.weight_only else ops.experts,
             *(tensor.to(self.device) for tensor in batch),
             *(*self.pack(layer.gate_up), *self.pack(layer.down)),
-            *(layer.activation, layer.pow2, chunk),
+            *(layer.activation, *([] if layer.weight_only else [layer.pow2]), chunk),
         )
 
     def _error(self, got: Tensor, layer: _Layer, batch: list[Tensor]) -> float:

@@ -54,6 +54,8 @@ class LinearChecks(Subject):
         yield self._product_case(261, 592, 300, lead=64)
         if self.takes(q3k.BLOCK):
             yield self._product_case(35, 136, 600, lead=131, block=q3k.BLOCK)
+        if self.has_weight_only:
+            yield self._weight_only_case(19, 72, 300, torch.bfloat16)
         if self.device.type == "cuda":
             # More tiles than SMs, so that persistent kernels come round again.
             yield self._product_case(261, (self.sm_count // 2 + 1) * GROUP + 16, 256)
@@ -88,6 +90,8 @@ class LinearChecks(Subject):
             for shape in (1, 1, 256), (1, 130, 4096), (70, 200, 512):
                 yield self._product_case(*shape, dtype=torch.float32, block=q3k.BLOCK)
             yield Case("Q3_K, NaN and infinity", partial(self._spoiled_rows, q3k.BLOCK))
+        if self.has_weight_only:
+            yield self._weight_only_case(70, 200, 1100, torch.float16, block=(1, -1))
         if self.device.type == "cuda":  # so long that each thread block comes round again
             long = torch.randn(1, 9_000_016, dtype=torch.bfloat16)
             yield Case("tensor-wide quantizer, long", partial(self._rows, long))
@@ -113,6 +117,24 @@ class LinearChecks(Subject):
 
         kind = f"{format_of(block).name} with scales per {block}"
         return Case(f"{tokens} x {features} x {depth}, {dtype}, {kind}", run)
+
+    def _weight_only_case(
+        self,
+        tokens: int,
+        features: int,
+        depth: int,
+        dtype: torch.dtype,
+        block: Block = WEIGHT_BLOCK,
+    ) -> Case:
+        def run() -> float:
+            x, weight = self._problem(tokens, features, depth, dtype, block)
+            x[:, :5] = 0
+            inputs = x[:, 5:].to(self.device), *self.pack(weight)
+            got = self.launch(self.backend.ops.weight_only_linear, *inputs, 5)
+            want = x.double() @ weight.dequantize().double().T
+            return within(row_errors(got, want).max(), self.tolerance(dtype))
+
+        return Case(f"{tokens} x {features} x {depth}, {dtype}, weight-only", run)
 
     def _quantizer(self, x: Tensor, lead: int = 0, pow2: bool = False) -> float:
         got = self.launch(self.backend.ops.quantize, x.to(self.device), lead, pow2)

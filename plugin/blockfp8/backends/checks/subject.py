@@ -70,6 +70,11 @@ class Subject(NamedTuple):
     def takes(self, block: Block) -> bool:
         return not self.backend.declines(block, torch.bfloat16)
 
+    @property
+    def has_weight_only(self) -> bool:
+        coarse = self.backend.uses_fp8_tensor_cores(self.variant)
+        return self.backend.has_weight_only_ops and not coarse
+
     def tolerance(self, dtype: torch.dtype) -> float:
         is_coarse = self.backend.uses_fp8_tensor_cores(self.variant)
         return FP8_TENSOR_CORE_TOLERANCE if is_coarse else TOLERANCE[dtype]

@@ -145,7 +145,8 @@ def activate_kernel(
     products += route[:, None] * (2 * width) + column[None, :]
     gate = tl.load(products, mask=is_routed[:, None], other=0.0).to(tl.float32)
     up = tl.load(products + width, mask=is_routed[:, None], other=0.0).to(tl.float32)
-    tile_codes, scale = quantize_tile(activate(gate, ACTIVATION) * up, Q3K, POW2)
+    gated = activate(gate, ACTIVATION) * up
+    tile_codes, scale = quantize_tile(gated, codes.dtype.element_ty, Q3K, POW2)
     tl.store(scales + group * pitch + route, scale, mask=is_routed)
     tl.store(codes + route[:, None] * width + column[None, :], tile_codes, mask=is_routed[:, None])
 

@@ -17,7 +17,8 @@ def run(chunk: ExpertsChunk) -> None:
     (tokens, top_k), routes = ids.shape, ids.numel()
     (experts, features, _), width = chunk.down.codes.shape, chunk.down.depth
     gpu = launch.describe(x.device)
-    name = chunk.variant or launch.choose_variant(gpu, ceil_div(routes, experts), x.dtype)
+    choose = launch.weight_only_variant if chunk.weight_only else launch.choose_variant
+    name = chunk.variant or choose(gpu, ceil_div(routes, experts), x.dtype)
     variant = launch.VARIANTS[name]
     sorted_routes, first_slots = ids.new_empty(routes), ids.new_empty(experts + 1)
 
@@ -40,9 +41,9 @@ def run(chunk: ExpertsChunk) -> None:
         expert_kernels.sort_routes_kernel[(experts + 1,)](
             ids, sorted_routes, first_slots, routes, TILE=SORT_TILE
         )
-        inputs = launch.quantize(x, 0, chunk.pow2, format=chunk.gate_up.format)
+        inputs = launch.quantize(x, 0, chunk.pow2, format=chunk.format_of(chunk.gate_up))
         products = multiply(*inputs, chunk.gate_up)
-        codes, scales = empty_activations(products[:, :width], 0, chunk.down.format)
+        codes, scales = empty_activations(products[:, :width], 0, chunk.format_of(chunk.down))
         groups, pitch = scales.shape
         expert_kernels.activate_kernel[ceil_div(routes, launch.QUANTIZE_TILE_TOKENS), groups](
             *(products, ids, codes, scales, routes, experts, pitch, width),

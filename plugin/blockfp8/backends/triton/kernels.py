@@ -64,11 +64,13 @@ def scale_for(amax_bits: tl.tensor, LARGEST: tl.constexpr, POW2: tl.constexpr) -
 
 @triton.jit
 def quantize_tile(
-    values: tl.tensor, Q3K: tl.constexpr, POW2: tl.constexpr
+    values: tl.tensor, CODE: tl.constexpr, Q3K: tl.constexpr, POW2: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The codes and scales of one group of some tokens, from float32."""
     amax_bits = tl.max(magnitude_bits(values), 1)
-    if Q3K:
+    if CODE.is_floating():  # a weight-only layer
+        codes, scale = values.to(CODE), tl.full(amax_bits.shape, 1, tl.float32)
+    elif Q3K:
         scale = scale_for(amax_bits, MAX_INT8, POW2=False)
         codes = encode_int8(tl.div_rn(values, scale[:, None]))
     else:
@@ -107,7 +109,7 @@ def quantize_kernel(
         other=0.0,
     ).to(tl.float32)
 
-    tile_codes, scale = quantize_tile(values, Q3K, POW2)
+    tile_codes, scale = quantize_tile(values, codes.dtype.element_ty, Q3K, POW2)
     tl.store(scales + group * pitch + token, scale, mask=token < pitch)
     tl.store(codes + token[:, None] * (groups * SIZE) + column[None, :], tile_codes, mask=is_token)
 
@@ -132,7 +134,11 @@ def multiply_fp8_groups(
     a_codes, b_codes = codes[:, None] + column[None, :], weight[:, None] + column[None, :]
     scales += first_group * pitch
     for step in range(group_count):
-        a, b = as_operand(tl.load(a_codes), DECODE), as_operand(tl.load(b_codes), DECODE)
+        a, b = tl.load(a_codes), tl.load(b_codes)
+        if a.dtype.is_floating():  # a weight-only layer. Each such type holds every code.
+            b = as_operand(b, DECODE=True).to(a.dtype)
+        else:
+            a, b = as_operand(a, DECODE), as_operand(b, DECODE)
         token_scale = tl.load(scales)
         # Indexed, since Triton 3.6 cannot carry a scalar pointer round a loop on AMD.
         weight_scale = tl.load(weight_scales + (first_group + step) * scale_step)
@@ -140,10 +146,11 @@ def multiply_fp8_groups(
             scale = token_scale[:, None] * weight_scale[None, :]
         else:
             scale = (token_scale * weight_scale)[:, None]
+        # Else Triton would round float32 operands to TF32.
         if SWAP:
-            total += tl.dot(b, a.T) * scale.T
+            total += tl.dot(b, a.T, input_precision="ieee") * scale.T
         else:
-            total += tl.dot(a, b.T) * scale
+            total += tl.dot(a, b.T, input_precision="ieee") * scale
         a_codes += GROUP
         b_codes += GROUP
         scales += pitch

@@ -71,6 +71,13 @@ def choose_variant(gpu: Gpu, tokens: int, dtype: torch.dtype) -> str:
     return f"{operands}-{'narrow' if is_narrow else 'wide'}"
 
 
+def weight_only_variant(gpu: Gpu, tokens: int, dtype: torch.dtype) -> str:
+    """One that decodes. In float32, only the narrowest fits in every GPU's shared memory."""
+    if dtype == torch.float32:
+        gpu, tokens = gpu._replace(is_batch_invariant=False), 1
+    return choose_variant(gpu._replace(has_fp8_tensor_cores=False), tokens, dtype)
+
+
 def choose_groups_per_split(gpu: Gpu, tiles: int, groups: int) -> int:
     """Splits the depth where the tiles alone would leave the GPU idle."""
     splits = max(1, min(2 * gpu.sm_count // tiles, groups // 4))
@@ -131,7 +138,8 @@ def gemm(
         return out
 
     gpu = describe(codes.device)
-    config = VARIANTS[variant or choose_variant(gpu, tokens, dtype)]
+    choose = weight_only_variant if codes.is_floating_point() else choose_variant
+    config = VARIANTS[variant or choose(gpu, tokens, dtype)]
     tiles, groups = config.tiles(tokens, features), depth // GROUP
     groups_per_split = choose_groups_per_split(gpu, tiles, groups)
     splits = ceil_div(groups, groups_per_split)

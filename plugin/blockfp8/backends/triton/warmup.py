@@ -10,7 +10,7 @@ from torch import Tensor
 
 from blockfp8.backends.base import ExpertsChunk, Packed
 from blockfp8.backends.triton import experts, launch
-from blockfp8.formats.fp8 import GROUP
+from blockfp8.formats.fp8 import GROUP, WEIGHT_ONLY
 
 Shapes = tuple[tuple[tuple[int, ...], torch.dtype], ...]  # of a packed weight's codes and scales
 
@@ -27,14 +27,17 @@ class LinearWarmup:
     weight: Shapes
     columns: int
     lead: int
+    weight_only: bool = False
 
     def run(self) -> None:
         weight = Packed(*(torch.zeros(s, dtype=d, device=self.device) for s, d in self.weight))
         features, groups = len(weight.codes), weight.depth // GROUP
-        gpu = launch.describe(self.device)
+        gpu, format = launch.describe(self.device), weight.format
+        if self.weight_only:
+            gpu, format = gpu._replace(has_fp8_tensor_cores=False), WEIGHT_ONLY
         for tokens in launch.distinct_token_counts(gpu, features, groups, self.dtype):
             x = weight.codes.new_zeros((tokens, self.columns), dtype=self.dtype)
-            inputs = launch.quantize(x, self.lead, self.pow2, format=weight.format)
+            inputs = launch.quantize(x, self.lead, self.pow2, format=format)
             launch.gemm(*inputs, *weight, self.dtype)
 
 
@@ -47,6 +50,7 @@ class ExpertsWarmup:
     down: Shapes
     hidden: int
     activation: str
+    weight_only: bool = False
 
     def run(self) -> None:
         def unread(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -60,7 +64,8 @@ class ExpertsWarmup:
         ids = x.new_full((1, 1), -1, dtype=torch.int32)
         weights = torch.zeros_like(ids, dtype=torch.float32)
         out, gpu = x.new_empty((1, down.codes.shape[1])), launch.describe(self.device)
+        choose = launch.weight_only_variant if self.weight_only else launch.choose_variant
         for tokens in 1, launch.MOST_NARROW_TOKENS + 1:
             layer = gate_up, down, self.activation, self.pow2
-            variant = launch.choose_variant(gpu, tokens, self.dtype)
-            experts.run(ExpertsChunk(x, ids, weights, out, *layer, variant))
+            variant = choose(gpu, tokens, self.dtype)
+            experts.run(ExpertsChunk(x, ids, weights, out, *layer, variant, self.weight_only))

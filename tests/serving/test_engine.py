@@ -99,6 +99,7 @@ def test_a_tensor_that_never_arrives_is_named(tmp_path, name):
         ({"blockfp8": {"bakend": "cpu"}}, "blockfp8.bakend: Extra inputs"),
         ({"blockfp8": {"backend": "gpu"}}, "blockfp8.backend: Input should be 'cutlass'"),
         ({"blockfp8": {"backend": "cutlass"}}, "cutlass backend"),
+        ({"ignore": ["down_proj"]}, "reads 'ignore' only under 'blockfp8'"),
         ({"block_FP8": {"backend": "cpu"}}, "Did you mean 'blockfp8'"),
     ],
 )

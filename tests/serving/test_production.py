@@ -181,6 +181,38 @@ def test_all_that_shapes_the_graph_is_in_the_language_models_cache_key(
     assert key() != real
 
 
+def test_a_classifier_is_quantized_as_inspect_says(tmp_path, configure):
+    from transformers import AutoModelForSequenceClassification
+
+    from blockfp8.checkpoint.inspection import inspect_model
+
+    classifier = AutoModelForSequenceClassification.from_config(random_model("qwen3").config)
+    checkpoint = Checkpoint(classifier, tmp_path)
+    checkpoint.tensors["score.bias"] = torch.randn(2)
+    model = load(configure(checkpoint))
+
+    for name, parameter in model.score.named_parameters():
+        assert torch.equal(parameter, checkpoint.tensors[f"score.{name}"].float())
+    served = {
+        part
+        for name in quantized_modules(model)
+        for part in model.get_submodule(name).quant_method.parts
+    }
+    planned = [each for each in inspect_model(str(tmp_path), 1).layers if "FP8" in each.served]
+    assert served == {module for each in planned for module in each.modules} != set()
+
+
+def test_fp8_for_a_layer_that_the_model_holds_unquantized_is_refused(tmp_path, configure):
+    checkpoint = Checkpoint(random_model("deepseek_v3", **DEEPSEEK_SIZES), tmp_path)
+    checkpoint.quantize(lambda name: "_proj" in name or name.endswith("mlp.gate.weight"))
+    # vLLM would stop at this scale, but Qwen's models drop one that has no place.
+    config = configure(checkpoint)
+    del checkpoint.tensors["model.layers.1.mlp.gate.weight_scale_inv"]
+    checkpoint.save()
+    with pytest.raises(ValueError, match=r"layers\.1\.mlp\.gate\.weight is FP8, but this model"):
+        load(config)
+
+
 def test_an_mtp_draft_gets_its_weights_exactly(tmp_path, configure, summaries):
     checkpoint = Checkpoint(random_model("deepseek_v3", **DEEPSEEK_SIZES), tmp_path)
     checkpoint.quantize()

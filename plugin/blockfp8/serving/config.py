@@ -98,6 +98,7 @@ class BlockFp8Config(QuantizationConfig):
     def get_checkpoint_weight_mapper(self) -> Any:
         from vllm.model_executor.models.utils import WeightsMapper
 
+        from blockfp8.serving.codes import protect_codes
         from blockfp8.serving.guard import GUARD
         from blockfp8.serving.kv_scales import load_mla_scales
         from blockfp8.serving.renames import scale_mapper
@@ -106,7 +107,7 @@ class BlockFp8Config(QuantizationConfig):
         mapper |= WeightsMapper(weights_transforms=[GUARD.watch])
         if not self.scheme:
             return mapper
-        transforms = [self._quantize_updates, partial(load_mla_scales, self)]
+        transforms = [self._quantize_updates, partial(load_mla_scales, self), protect_codes]
         mapper |= WeightsMapper(weights_transforms=transforms)
         return mapper | scale_mapper(self.plan, self._model_type)
 

@@ -5,11 +5,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 from vllm.config import get_current_vllm_config_or_none
-from vllm.logger import init_logger
 
 from blockfp8.serving import NAME
-
-logger = init_logger(__name__)
 
 
 class Options(BaseModel):
@@ -54,5 +51,8 @@ def _check_spelling(additional_config: dict[str, Any]) -> None:
     for key in additional_config.keys() - {NAME}:
         if get_close_matches(key.lower(), [NAME], cutoff=0.8):
             raise ValueError(f"--additional-config: nothing reads {key!r}. Did you mean {NAME!r}?")
-        if key in Options.model_fields:  # another plugin may have such an option
-            logger.warning_once("--additional-config: blockfp8 reads %r only under %r", key, NAME)
+        if key in Options.model_fields and NAME not in additional_config:
+            raise ValueError(
+                f"--additional-config: {NAME} reads {key!r} only under {NAME!r}. If it is meant "
+                f'for another plugin, add "{NAME}": {{}}.'
+            )

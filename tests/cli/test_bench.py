@@ -9,10 +9,11 @@ from typer.testing import CliRunner
 from blockfp8.backends.selection import local_devices
 from blockfp8.cli import app, bench_command
 from blockfp8.formats.fp8 import TENSOR_BLOCK
-from blockfp8.measure import timing
+from blockfp8.measure import ceiling, timing
 from blockfp8.measure.bench import Contest, Entry, Measurement, Track
 from blockfp8.measure.bench_experts import ExpertsHeat
 from blockfp8.measure.bench_linear import LinearHeat
+from blockfp8.measure.bench_q3k import Q3KHeat
 from blockfp8.measure.bench_quantizers import QuantizerHeat
 from blockfp8.measure.ceiling import Ceiling
 from blockfp8.measure.peers import LINEAR_PEERS, LinearPeer
@@ -30,6 +31,8 @@ def crashes(weight, effort):
 
 @pytest.mark.slow
 def test_the_report_is_consistent_and_survives_rivals_that_fail(monkeypatch, tmp_path):
+    if DEVICE == "cuda":
+        torch.cuda.caching_allocator_enable(True)  # a graph keeps a pool
     from tests.cli import test_bench as importable
 
     peers = LINEAR_PEERS[DEVICE] | {
@@ -40,10 +43,12 @@ def test_the_report_is_consistent_and_survives_rivals_that_fail(monkeypatch, tmp
         LinearHeat(256, 384, [1, 9], peers),
         LinearHeat(-1, 384, [1], peers),
         ExpertsHeat("toy", 6, 256, 128, 1, [1, 9]),
+        Q3KHeat(384, 256, [1]),
         QuantizerHeat(TENSOR_BLOCK, 64, 1024),
     ]
     monkeypatch.setattr(bench_command, "heats_for", lambda device: heats)
-    monkeypatch.setitem(timing.EFFORTS, DEVICE, timing.Effort(1 << 20, 0))
+    monkeypatch.setitem(timing.EFFORTS, DEVICE, timing.Effort(1 << 17, 0))
+    monkeypatch.setitem(ceiling.MATMUL_SIZES, DEVICE, 128)
 
     result = CliRunner().invoke(app, ["bench", "--json", str(tmp_path / "report.json")])
     assert result.exit_code == 0, result.exception
@@ -56,8 +61,8 @@ def test_the_report_is_consistent_and_survives_rivals_that_fail(monkeypatch, tmp
     assert quantizer["layer"] == "Quantizer, tensor-wide, K=1024" and quantizer["speedups"]["copy"]
     rows = [row for row in rows if row["layer"] != quantizer["layer"]]
     assert {row["tokens"] for row in rows} == {1, 9}
-    assert {row["layer"] for row in rows} == {"Linear, N=256, K=384", "Experts of toy"}
-    for row in rows:  # both layers have as many weights for a token
+    assert {row["layer"] for row in rows} == {heats[index].name for index in (0, 2, 3)}
+    for row in rows:  # these layers all have as many weights for a token
         assert row["tflops"] * row["seconds"] == pytest.approx(2 * row["tokens"] * 256 * 384 / 1e12)
         assert row["variant_seconds"] and not {"broken", "deadly"} & row["speedups"].keys()
     ours, theirs = rows[0], rows[0]["peer_seconds"]

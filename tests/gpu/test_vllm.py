@@ -38,6 +38,15 @@ def test_its_fused_moe_as_bench_calls_it(tokens):
     assert oracle.error(call(), expected) <= 0.03
 
 
+def test_its_top_k_and_top_p_whose_blocks_wait_for_each_other():
+    from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
+    from vllm.v1.sample.ops.topk_topp_triton import apply_top_k_top_p_triton
+
+    inputs = torch.randn(2, 700), torch.tensor([50, 700]), torch.tensor([0.9, 0.5])
+    got = apply_top_k_top_p_triton(*(each.to(GPU) for each in inputs))
+    assert torch.equal(got.cpu(), apply_top_k_top_p_pytorch(*inputs))
+
+
 def test_without_the_flag_it_takes_its_own_platform_and_fp8(tmp_path):
     from vllm import EngineArgs
     from vllm.platforms import current_platform

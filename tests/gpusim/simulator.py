@@ -1,13 +1,14 @@
 """Runs commands on the simulator, for the tests."""
 
-import os
 import subprocess
 import sys
 from typing import NamedTuple
 
+import pytest
+
 from tests.paths import ROOT
 
-RUN = os.environ.get("DEV_RUN") or ROOT / "tests/gpusim/run"
+RUN = ROOT / "tests/gpusim/run"
 PROGRAMS = ROOT / "build/native/tests/gpusim/kernels"
 
 
@@ -19,6 +20,11 @@ class Launch(NamedTuple):
     threads: str
     shared_bytes: str
     start: str
+
+
+def long(*values):
+    """Parameters that only `make test-long` takes."""
+    return pytest.param(*values, marks=pytest.mark.long)
 
 
 def launcher(sm, sms=4, seed=0, **variables):

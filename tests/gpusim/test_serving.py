@@ -10,7 +10,7 @@ from openai import OpenAI
 
 from evals.server import QUANTIZED, serve
 from tests.engine import VOCABULARY
-from tests.gpusim.simulator import launcher, read_trace
+from tests.gpusim.simulator import launcher, long, read_trace
 from tests.paths import MODEL
 from tests.serving.models import moe_model, random_model, save_fp8
 from tests.serving.served import ours
@@ -23,7 +23,6 @@ SIZES = (
 )
 ATTENTION = "--attention-backend", "TRITON_ATTN"
 MLA = "--attention-config", '{"backend": "TRITON_MLA", "mla_prefill_backend": "CPU"}'
-GRAPHS = "--cudagraph-capture-sizes", 1, 2
 # Of log-probabilities in bfloat16, at the median. Those of the tiny models spread over about 8.
 TOLERANCE = 0.1
 
@@ -91,13 +90,9 @@ def checked_backends(folder):
     return [file.name.partition("-")[0] for file in folder.glob("blockfp8/*.json")]
 
 
-def long(*values):
-    return pytest.param(*values, marks=pytest.mark.long)
-
-
 def test_a_dense_model_compiled_and_in_graphs_after_a_start_on_dummy_weights(tmp_path):
     save_fp8(random_model("qwen3", head_dim=64), tmp_path / "model")
-    flags = *QUANTIZED, *ATTENTION, *GRAPHS
+    flags = *QUANTIZED, *ATTENTION
     with tiny(90, tmp_path, *flags, "--load-format", "dummy"):
         pass
     with tiny(90, tmp_path, *flags) as (server, client):
@@ -114,7 +109,7 @@ def test_a_compiled_graph_is_not_taken_for_another_backend(tmp_path):
     save_fp8(random_model("qwen3", head_dim=64), tmp_path / "model")
     for backend, kernel in ("cutlass", "cutlass"), ("triton", "gemm_kernel"):
         option = "--additional-config", f'{{"blockfp8": {{"backend": "{backend}"}}}}'
-        with tiny(90, tmp_path, *QUANTIZED, *ATTENTION, *GRAPHS, *option) as (_, client):
+        with tiny(90, tmp_path, *QUANTIZED, *ATTENTION, *option) as (_, client):
             assert launches_of_a_step(client, tmp_path, "cutlass", "gemm_kernel") == {kernel: 8}
 
 

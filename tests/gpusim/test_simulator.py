@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.gpusim.simulator import PROGRAMS, assert_passes, assert_tests_pass, read_trace, simulate
+from tests.gpusim.simulator import PROGRAMS, assert_passes, assert_tests_pass, long, read_trace, simulate
 
 pytestmark = pytest.mark.slow  # they need the programs that `make test` builds
 
@@ -16,7 +16,7 @@ def test_a_plain_cutlass_gemm_is_exact(sm, seed):
     assert output == "0 of 60000 results are wrong\n"
 
 
-@pytest.mark.parametrize("sm", [90, *(pytest.param(sm, marks=pytest.mark.long) for sm in (89, 100, 120))])
+@pytest.mark.parametrize("sm", [90, *map(long, [89, 100, 120])])
 def test_vllms_own_kernels_are_right(sm):
     assert_tests_pass(sm, "tests/gpu/test_vllm.py")
 

@@ -9,6 +9,8 @@ from torch.nn.functional import linear
 from blockfp8.formats.fp8 import FP8
 from blockfp8.measure.timing import Call, Effort, interleaved_medians, sampler
 
+MATMUL_SIZES = {"cpu": 1024, "cuda": 8192}
+
 
 class Ceiling(NamedTuple):
     bytes_per_second: float
@@ -21,7 +23,7 @@ class Ceiling(NamedTuple):
 
 def measure_ceiling(device: torch.device, effort: Effort) -> Ceiling:
     """The rates of torch.sum and of a copy on a large buffer, and of the fastest square matmul."""
-    size = 8192 if device.type == "cuda" else 1024
+    size = MATMUL_SIZES[device.type]
     buffer = torch.randn(effort.rotation_bytes, device=device)
     source, target = buffer.chunk(2)
     a, b = torch.randn(2, size, size, device=device)

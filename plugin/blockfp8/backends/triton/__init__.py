@@ -1,7 +1,6 @@
 """Triton kernels, for any GPU that the CUTLASS ones do not cover."""
 
 import torch
-from triton import knobs
 
 from blockfp8.backends.base import Backend, Ops
 from blockfp8.backends.triton import experts, launch, rows
@@ -11,11 +10,10 @@ class Triton(Backend):
     name = "triton"
     ops = Ops(name)
     ops.implement(launch.quantize, rows.quantize_rows, launch.gemm, experts.run)
-    # Under TRITON_INTERPRET=1 the kernels run on CPU tensors, which is how they are tested.
-    device_types = ("cuda", "cpu") if knobs.runtime.interpret else ("cuda",)
+    device_types = ("cuda",)
 
     def unsupported(self, device: torch.device) -> str | None:
-        if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
+        if torch.cuda.get_device_capability(device) < (8, 0):
             return "it needs an Ampere (sm80) or later GPU"
         return None
 

@@ -57,8 +57,6 @@ class Gpu(NamedTuple):
 
 @cache
 def describe(device: torch.device) -> Gpu:
-    if device.type == "cpu":  # the interpreter, which should take every path
-        return Gpu(has_fp8_tensor_cores=True, sm_count=4, is_batch_invariant=is_batch_invariant())
     properties = torch.cuda.get_device_properties(device)
     has_fp8 = not torch.version.hip and (properties.major, properties.minor) >= (8, 9)
     return Gpu(has_fp8, properties.multi_processor_count, is_batch_invariant())

@@ -12,11 +12,10 @@ from blockfp8.checkpoint.model import ModelConfig
 from blockfp8.checkpoint.names import NameList
 from blockfp8.checkpoint.scheme import BLOCK_NAMES, Scheme
 from tests.checkpoint.forms import DEEPSEEK, FORMS, compressed_tensors, modelopt
-from tests.paths import SHARED_DATA
+from tests.paths import DATA
 from tests.serving.models import compressed_tensors_config
 
-PUBLIC_FILE = SHARED_DATA / "dialects.json"
-PUBLIC = json.loads(PUBLIC_FILE.read_text()) if PUBLIC_FILE.exists() else []
+PUBLIC = json.loads((DATA / "quantization_configs.json").read_text())
 
 
 def read_public(entry):

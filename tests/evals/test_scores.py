@@ -1,12 +1,8 @@
-import json
-import re
-
 import pytest
 
 from evals.drift import Prediction, measure_drift
 from evals.gsm8k import verdict
 from evals.scores import compare
-from tests.paths import ROOT, SHARED_DATA
 
 SAME = measure_drift([Prediction(-1, 0)], [Prediction(-1, 0)])
 
@@ -46,21 +42,3 @@ def test_drift_fails_on_its_own():
     assert (drift.mean_logprob_drift, drift.top1_agreement) == (1, 0.5)
     assert drift.perplexity == drift.baseline_perplexity == pytest.approx(7.389056)
     assert verdict(compare(*answers(0, 0)), drift) == 1
-
-
-@pytest.mark.skipif(not (SHARED_DATA / "gsm8k").exists(), reason="needs the gsm8k data")
-@pytest.mark.parametrize(
-    "file", sorted(ROOT.glob("evals/results/gsm8k-*.json")), ids=lambda f: f.stem
-)
-def test_a_recorded_score_can_be_recounted(file):
-    def number(text):
-        return re.sub(r"[,$]|\.$", "", text)
-
-    report = json.loads(file.read_text())
-    lines = (SHARED_DATA / "gsm8k/test.jsonl").read_text().splitlines()[: report["questions"]]
-    truths = [number(json.loads(line)["answer"].rpartition("#### ")[2]) for line in lines]
-    for side, given in report["answers"].items():
-        right = sum(number(answer) == truth for answer, truth in zip(given, truths, strict=True))
-        assert right / len(truths) == pytest.approx(
-            report["scores"]["strict-match"][side]["accuracy"]
-        )

@@ -11,7 +11,7 @@ import torch
 import blockfp8
 from tests import oracle
 from tests.experts import batch
-from tests.paths import SHARED_DATA
+from tests.paths import DATA
 from tests.serving import ranks as rank_tools
 from tests.serving.ranks import bits, checkpoint_weight, packed_bits
 
@@ -20,8 +20,7 @@ pytestmark = [
     pytest.mark.skipif(torch.cuda.is_available(), reason="reads the cpu backend's packing"),
 ]
 
-SHAPES_FILE = SHARED_DATA / "shapes.json"
-MODELS = json.loads(SHAPES_FILE.read_text()) if SHAPES_FILE.exists() else []
+MODELS = json.loads((DATA / "model_shapes.json").read_text())
 SIZES = [1, 2, 4, 8, 16]
 SMALL = 136
 

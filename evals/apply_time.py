@@ -69,7 +69,7 @@ def main() -> None:
             for name, calls in layers.items():
                 by_clock = (sampler([call], torch.device("cpu")) for call in calls)
                 samplers = dict(zip(("apply", "op"), by_clock, strict=True))
-                apply, op = interleaved_medians(samplers, rival_seconds=1).values()
+                apply, op = interleaved_medians(samplers, candidate_seconds=1).values()
                 rows.append([name, f"{apply * 1e6:.1f}", f"{op * 1e6:.1f}", f"{apply / op:.2f}"])
         distributed.cleanup_dist_env_and_memory()
     print_table(rows)

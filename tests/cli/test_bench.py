@@ -10,11 +10,11 @@ from blockfp8.backends.selection import local_devices
 from blockfp8.cli import app, bench_command
 from blockfp8.formats.fp8 import TENSOR_BLOCK
 from blockfp8.measure import ceiling, timing
-from blockfp8.measure.bench import Contest, Entry, Measurement, Track
-from blockfp8.measure.bench_experts import ExpertsHeat
-from blockfp8.measure.bench_linear import LinearHeat
-from blockfp8.measure.bench_q3k import Q3KHeat
-from blockfp8.measure.bench_quantizers import QuantizerHeat
+from blockfp8.measure.bench import BackendCandidates, Benchmark, Measurement, Problem
+from blockfp8.measure.bench_experts import ExpertsWorkload
+from blockfp8.measure.bench_linear import LinearWorkload
+from blockfp8.measure.bench_q3k import Q3KWorkload
+from blockfp8.measure.bench_quantizers import QuantizerWorkload
 from blockfp8.measure.ceiling import Ceiling
 from blockfp8.measure.peers import LINEAR_PEERS, LinearPeer
 
@@ -30,7 +30,7 @@ def crashes(weight, effort):
 
 
 @pytest.mark.slow
-def test_the_report_is_consistent_and_survives_rivals_that_fail(monkeypatch, tmp_path):
+def test_the_report_is_consistent_and_survives_candidates_that_fail(monkeypatch, tmp_path):
     if DEVICE == "cuda":
         torch.cuda.caching_allocator_enable(True)  # a graph keeps a pool
     from tests.cli import test_bench as importable
@@ -39,14 +39,14 @@ def test_the_report_is_consistent_and_survives_rivals_that_fail(monkeypatch, tmp
         "alone": LINEAR_PEERS[DEVICE]["bf16"]._replace(is_gemm_alone=True)
     }
     peers |= {"broken": LinearPeer(importable.raises), "deadly": LinearPeer(importable.crashes)}
-    heats = [
-        LinearHeat(256, 384, [1, 9], peers),
-        LinearHeat(-1, 384, [1], peers),
-        ExpertsHeat("toy", 6, 256, 128, 1, [1, 9]),
-        Q3KHeat(384, 256, [1]),
-        QuantizerHeat(TENSOR_BLOCK, 64, 1024),
+    workloads = [
+        LinearWorkload(256, 384, [1, 9], peers),
+        LinearWorkload(-1, 384, [1], peers),
+        ExpertsWorkload("toy", 6, 256, 128, 1, [1, 9]),
+        Q3KWorkload(384, 256, [1]),
+        QuantizerWorkload(TENSOR_BLOCK, 64, 1024),
     ]
-    monkeypatch.setattr(bench_command, "heats_for", lambda device: heats)
+    monkeypatch.setattr(bench_command, "workloads_for", lambda device: workloads)
     monkeypatch.setitem(timing.EFFORTS, DEVICE, timing.Effort(1 << 17, 0))
     monkeypatch.setitem(ceiling.MATMUL_SIZES, DEVICE, 128)
 
@@ -61,7 +61,7 @@ def test_the_report_is_consistent_and_survives_rivals_that_fail(monkeypatch, tmp
     assert quantizer["layer"] == "Quantizer, tensor-wide, K=1024" and quantizer["speedups"]["copy"]
     rows = [row for row in rows if row["layer"] != quantizer["layer"]]
     assert {row["tokens"] for row in rows} == {1, 9}
-    assert {row["layer"] for row in rows} == {heats[index].name for index in (0, 2, 3)}
+    assert {row["layer"] for row in rows} == {workloads[index].name for index in (0, 2, 3)}
     for row in rows:  # these layers all have as many weights for a token
         assert row["tflops"] * row["seconds"] == pytest.approx(2 * row["tokens"] * 256 * 384 / 1e12)
         assert row["variant_seconds"] and not {"broken", "deadly"} & row["speedups"].keys()
@@ -70,15 +70,21 @@ def test_the_report_is_consistent_and_survives_rivals_that_fail(monkeypatch, tmp
     assert ours["speedups"]["alone"] == theirs["alone"] / ours["gemm_seconds"]
 
 
-def test_sound_variants_are_reported_when_the_chosen_one_is_barred():
+def test_sound_variants_are_reported_when_the_chosen_one_is_excluded():
     def idle():
         return [lambda: None]
 
-    barred = dict.fromkeys(["ours", "ours bad"], "it crashed")
-    track = Track(torch.device("cpu"), timing.Effort(0, 0), Ceiling(1, 1, 1), barred, print, {})
-    contest = Contest("toy", 1, 1, 1, {"ours": Entry(idle, {"bad": idle, "good": idle})}, {})
-    [row] = track.race(contest)
-    assert row.seconds is None and list(row.variant_seconds) == ["good"] and row.failures == barred
+    excluded = dict.fromkeys(["ours", "ours bad"], "it crashed")
+    benchmark = Benchmark(
+        torch.device("cpu"), timing.Effort(0, 0), Ceiling(1, 1, 1), excluded, print, {}
+    )
+    problem = Problem(
+        "toy", 1, 1, 1, {"ours": BackendCandidates(idle, {"bad": idle, "good": idle})}, {}
+    )
+    [row] = benchmark.measure(problem)
+    assert (
+        row.seconds is None and list(row.variant_seconds) == ["good"] and row.failures == excluded
+    )
     assert bench_command._faster_variant(row, noise=1.03).startswith("good in ")
 
 

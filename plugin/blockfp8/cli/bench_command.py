@@ -9,7 +9,7 @@ from blockfp8.cli.output import plain_console
 from blockfp8.cli.report import write_report
 from blockfp8.measure.bench import Measurement, backends_to_time
 from blockfp8.measure.ceiling import Ceiling, measure_ceiling
-from blockfp8.measure.schedule import Result, heats_for, run_heats
+from blockfp8.measure.schedule import Result, run_workloads, workloads_for
 from blockfp8.measure.timing import EFFORTS
 
 # Timings of one kernel differ by about this much from sample to sample.
@@ -36,7 +36,7 @@ def run(json_file: Path | None) -> int:
     results: list[Result] = []
     said: set[str] = set()
     with console.status("Timing"):
-        for result in run_heats(heats_for(device), device, effort, ceiling):
+        for result in run_workloads(workloads_for(device), device, effort, ceiling):
             results.append(result)
             if result.measurements:
                 console.print(_table(result.measurements, NOISE[device.type]), soft_wrap=False)

@@ -1,4 +1,4 @@
-"""Races our backends, and each of their variants, against peers on one problem."""
+"""Times our backends, and each of their variants, against peers on one problem."""
 
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,28 +17,28 @@ from blockfp8.measure.timing import Call, Effort, Sampler, interleaved_medians, 
 PEER_SETUP_SECONDS = 90  # DeepGEMM runs nvcc for nearly every shape and batch
 
 # Makes a call for every copy of the weights. Whatever it raises is a line in the report.
-Rival = Callable[[], Sequence[Call]]
+Candidate = Callable[[], Sequence[Call]]
 
 
-class Entry(NamedTuple):
+class BackendCandidates(NamedTuple):
     """The ways to run one backend."""
 
-    whole: Rival  # from bfloat16 activations, on the kernel that it chooses
-    variants: dict[str, Rival]  # each kernel forced: for the GEMM alone, where that is timed
-    gemm: Rival | None = None  # from quantized activations, on the kernel that it chooses
+    whole: Candidate  # from bfloat16 activations, on the kernel that it chooses
+    variants: dict[str, Candidate]  # each kernel forced: for the GEMM alone, where that is timed
+    gemm: Candidate | None = None  # from quantized activations, on the kernel that it chooses
 
 
 class Peer(NamedTuple):
-    rival: Rival
+    candidate: Candidate
     is_gemm_alone: bool = False
 
 
-class Contest(NamedTuple):
+class Problem(NamedTuple):
     layer: str
     tokens: int
     operations: int
     moved_bytes: int
-    ours: dict[str, Entry]
+    ours: dict[str, BackendCandidates]
     peers: dict[str, Peer]
 
 
@@ -59,7 +59,7 @@ class Measurement:
     speedups: dict[str, float]  # each peer's time over ours, for the same work
     peer_seconds: dict[str, float]
     variant_seconds: dict[str, float]
-    failures: dict[str, str]  # rivals that could not run
+    failures: dict[str, str]  # candidates that could not run
 
 
 def backends_to_time(device: torch.device) -> list[Backend]:
@@ -73,29 +73,33 @@ def backends_to_time(device: torch.device) -> list[Backend]:
 
 
 @dataclass(frozen=True)
-class Track:
+class Benchmark:
     device: torch.device
     effort: Effort
     ceiling: Ceiling
-    barred: Mapping[str, str]  # rivals that have brought a process down, and how
+    excluded: Mapping[str, str]  # candidates that have brought a process down, and how
     announce: Callable[[str], None]  # is told whose kernels are about to run
     setup_seconds: dict[str, float]  # that each peer has taken so far
 
-    def race(self, contest: Contest) -> Iterator[Measurement]:
-        rivals = {name: peer.rival for name, peer in contest.peers.items()}
-        for name, entry in contest.ours.items():
-            rivals |= {f"{name} {variant}": rival for variant, rival in entry.variants.items()}
-            rivals |= {name: entry.whole} | ({f"{name} GEMM": entry.gemm} if entry.gemm else {})
-        failures = {name: cause for name, cause in self.barred.items() if name in rivals}
-        for name in contest.peers:
+    def measure(self, problem: Problem) -> Iterator[Measurement]:
+        candidates = {name: peer.candidate for name, peer in problem.peers.items()}
+        for name, ours in problem.ours.items():
+            candidates |= {
+                f"{name} {variant}": candidate for variant, candidate in ours.variants.items()
+            }
+            candidates |= {name: ours.whole} | ({f"{name} GEMM": ours.gemm} if ours.gemm else {})
+        failures = {name: cause for name, cause in self.excluded.items() if name in candidates}
+        for name in problem.peers:
             if self.setup_seconds.get(name, 0) > PEER_SETUP_SECONDS:
                 failures[name] = f"it has used up its {PEER_SETUP_SECONDS} s for compiling"
         samplers = {}
-        for name in (name for name in rivals if name not in failures):
+        for name in (name for name in candidates if name not in failures):
             self.announce(name)
             start = time.monotonic()
             try:
-                samplers[name] = partial(self._sample, name, sampler(rivals[name](), self.device))
+                samplers[name] = partial(
+                    self._sample, name, sampler(candidates[name](), self.device)
+                )
             except Exception as error:
                 if self.device.type == "cuda":
                     torch.cuda.synchronize()  # raises if the context is lost, and we with it
@@ -104,31 +108,31 @@ class Track:
                 self.setup_seconds[name] = (
                     self.setup_seconds.get(name, 0) + time.monotonic() - start
                 )
-        seconds = interleaved_medians(samplers, self.effort.rival_seconds)
+        seconds = interleaved_medians(samplers, self.effort.candidate_seconds)
         self.announce("")
-        for name in contest.ours:
-            yield self._measurement(contest, name, seconds, failures)
+        for name in problem.ours:
+            yield self._measurement(problem, name, seconds, failures)
 
     def _sample(self, name: str, sample: Sampler) -> float:
         self.announce(name)
         return sample()
 
     def _measurement(
-        self, contest: Contest, name: str, seconds: dict[str, float], failures: dict[str, str]
+        self, problem: Problem, name: str, seconds: dict[str, float], failures: dict[str, str]
     ) -> Measurement:
         own, gemm = seconds.get(name), seconds.get(f"{name} GEMM")
-        others = [other for other in (*contest.peers, *contest.ours) if other != name]
+        others = [other for other in (*problem.peers, *problem.ours) if other != name]
         peer_seconds = {other: seconds[other] for other in others if other in seconds}
-        alone = {other for other, peer in contest.peers.items() if peer.is_gemm_alone}
-        variants = {variant: f"{name} {variant}" for variant in contest.ours[name].variants}
+        alone = {other for other, peer in problem.peers.items() if peer.is_gemm_alone}
+        variants = {variant: f"{name} {variant}" for variant in problem.ours[name].variants}
         return Measurement(
-            *(contest.layer, contest.tokens, name, own),
-            tflops=own and contest.operations / own / 1e12,
-            gigabytes_per_second=own and contest.moved_bytes / own / 1e9,
-            of_ceiling=own and self.ceiling.seconds(contest.moved_bytes, contest.operations) / own,
+            *(problem.layer, problem.tokens, name, own),
+            tflops=own and problem.operations / own / 1e12,
+            gigabytes_per_second=own and problem.moved_bytes / own / 1e9,
+            of_ceiling=own and self.ceiling.seconds(problem.moved_bytes, problem.operations) / own,
             gemm_seconds=gemm,
-            gemm_tflops=gemm and contest.operations / gemm / 1e12,
-            gemm_gigabytes_per_second=gemm and contest.moved_bytes / gemm / 1e9,
+            gemm_tflops=gemm and problem.operations / gemm / 1e12,
+            gemm_gigabytes_per_second=gemm and problem.moved_bytes / gemm / 1e9,
             speedups={
                 other: theirs / (gemm if gemm and other in alone else own)
                 for other, theirs in peer_seconds.items()

@@ -1,4 +1,4 @@
-"""The contests of whole layers of experts. One peer only reads the active experts' bytes."""
+"""The benchmark problems of whole layers of experts. One peer only reads the active experts' bytes."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -10,11 +10,11 @@ from torch import Tensor
 from blockfp8.backends.base import Backend, Packed
 from blockfp8.formats.fp8 import WEIGHT_BLOCK, FP8Tensor, quantize
 from blockfp8.measure import vllm_peers
-from blockfp8.measure.bench import Contest, Entry, Peer, backends_to_time
+from blockfp8.measure.bench import BackendCandidates, Peer, Problem, backends_to_time
 from blockfp8.measure.timing import Call, Effort
 
 
-class ExpertsHeat(NamedTuple):
+class ExpertsWorkload(NamedTuple):
     """Larger than any cache, so that the experts which a call reads are gone by their next turn."""
 
     model: str
@@ -28,7 +28,7 @@ class ExpertsHeat(NamedTuple):
     def name(self) -> str:
         return f"Experts of {self.model}"
 
-    def contests(self, device: torch.device, effort: Effort) -> Iterator[Contest]:
+    def problems(self, device: torch.device, effort: Effort) -> Iterator[Problem]:
         _, experts, hidden, width, top_k, token_counts = self
         gate = _random_stack(experts, width, hidden, device)
         down = _random_stack(experts, hidden, width, device)
@@ -48,12 +48,12 @@ class ExpertsHeat(NamedTuple):
             peers = {"torch.sum": Peer(partial(_reads, plain, active))}
             if device.type == "cuda":
                 peers["vllm moe"] = Peer(partial(vllm_peers.fused_moe, gate, down, *batch))
-            yield Contest(
+            yield Problem(
                 self.name,
                 tokens,
                 operations=2 * tokens * top_k * expert_bytes,
                 moved_bytes=active * expert_bytes,
-                ours={b.name: _entry(b, layer, *batch) for b, layer in layers.items()},
+                ours={b.name: _candidates(b, layer, *batch) for b, layer in layers.items()},
                 peers=peers,
             )
 
@@ -62,19 +62,21 @@ def _reads(plain: Tensor, active: int) -> list[Call]:
     return [partial(torch.sum, part) for part in plain.split(active) if len(part) == active]
 
 
-def _entry(
+def _candidates(
     backend: Backend,
     layer: tuple[Packed, Packed],
     x: Tensor,
     routings: list[Tensor],
     weights: Tensor,
-) -> Entry:
+) -> BackendCandidates:
     def calls(variant: str) -> list[Call]:
         rest = (weights, *layer[0], *layer[1], "silu", False, len(x), variant)
         return [partial(backend.ops.experts, x, ids, *rest) for ids in routings]
 
     variants = [v for v in backend.variants(x.device) if backend.has_experts_variant(v, x.device)]
-    return Entry(partial(calls, ""), {variant: partial(calls, variant) for variant in variants})
+    return BackendCandidates(
+        partial(calls, ""), {variant: partial(calls, variant) for variant in variants}
+    )
 
 
 def _random_stack(experts: int, rows: int, columns: int, device: torch.device) -> FP8Tensor:
@@ -83,14 +85,14 @@ def _random_stack(experts: int, rows: int, columns: int, device: torch.device) -
     return FP8Tensor(one.values.expand(experts, -1, -1), one.scales.expand(experts, -1, -1))
 
 
-_QWEN3 = partial(ExpertsHeat, "Qwen3-30B-A3B", 128, 2048, 768, 8)
+_QWEN3 = partial(ExpertsWorkload, "Qwen3-30B-A3B", 128, 2048, 768, 8)
 _GPU_TOKENS = (1, 16, 128, 1024, 4096)
-HEATS = {
+WORKLOADS = {
     "cpu": [_QWEN3((1, 16, 256))],
     "cuda": [
         _QWEN3(_GPU_TOKENS),
-        ExpertsHeat("DeepSeek-V3 at TP8", 256, 7168, 256, 8, _GPU_TOKENS),
+        ExpertsWorkload("DeepSeek-V3 at TP8", 256, 7168, 256, 8, _GPU_TOKENS),
         # A rank's view: about 32 tokens for each of its experts at decode, and 512 at prefill.
-        ExpertsHeat("DeepSeek-V3 at EP16", 16, 7168, 2048, 1, (512, 8192)),
+        ExpertsWorkload("DeepSeek-V3 at EP16", 16, 7168, 2048, 1, (512, 8192)),
     ],
 }

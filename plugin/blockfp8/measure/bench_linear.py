@@ -1,4 +1,4 @@
-"""The contests of linear layers, with and without the quantizer."""
+"""The benchmark problems of linear layers, with and without the quantizer."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
@@ -9,12 +9,12 @@ from torch import Tensor
 
 from blockfp8.backends.base import Backend, Packed
 from blockfp8.formats.fp8 import WEIGHT_BLOCK, quantize
-from blockfp8.measure.bench import Contest, Entry, Peer, backends_to_time
+from blockfp8.measure.bench import BackendCandidates, Peer, Problem, backends_to_time
 from blockfp8.measure.peers import LINEAR_PEERS, LinearPeer
 from blockfp8.measure.timing import Call, Effort
 
 
-class LinearHeat(NamedTuple):
+class LinearWorkload(NamedTuple):
     features: int
     depth: int
     token_counts: Sequence[int]
@@ -24,7 +24,7 @@ class LinearHeat(NamedTuple):
     def name(self) -> str:
         return f"Linear, N={self.features}, K={self.depth}"
 
-    def contests(self, device: torch.device, effort: Effort) -> Iterator[Contest]:
+    def problems(self, device: torch.device, effort: Effort) -> Iterator[Problem]:
         features, depth = self.features, self.depth
         weight = quantize(torch.randn(features, depth, device=device), WEIGHT_BLOCK, pow2=False)
         others = {name: peer.on(weight, effort) for name, peer in self.peers.items()}
@@ -34,12 +34,14 @@ class LinearHeat(NamedTuple):
         }
         for tokens in self.token_counts:
             x = torch.randn(tokens, depth, device=device, dtype=torch.bfloat16)
-            yield Contest(
+            yield Problem(
                 self.name,
                 tokens,
                 operations=2 * tokens * features * depth,
                 moved_bytes=features * depth + 2 * tokens * (features + depth),
-                ours={backend.name: _entry(backend, each, x) for backend, each in copies.items()},
+                ours={
+                    backend.name: _candidates(backend, each, x) for backend, each in copies.items()
+                },
                 peers={
                     name: Peer(partial(calls, x), self.peers[name].is_gemm_alone)
                     for name, calls in others.items()
@@ -47,12 +49,12 @@ class LinearHeat(NamedTuple):
             )
 
 
-def _entry(backend: Backend, weights: list[Packed], x: Tensor) -> Entry:
+def _candidates(backend: Backend, weights: list[Packed], x: Tensor) -> BackendCandidates:
     def gemm(variant: str) -> list[Call]:
         quantized = backend.ops.quantize(x, 0, False)
         return [partial(backend.ops.gemm, *quantized, *each, x.dtype, variant) for each in weights]
 
-    return Entry(
+    return BackendCandidates(
         whole=lambda: [partial(backend.ops.linear, x, *each, 0, False) for each in weights],
         variants={variant: partial(gemm, variant) for variant in backend.variants(x.device)},
         gemm=partial(gemm, ""),
@@ -70,9 +72,10 @@ _DEEPSEEK_V3 = [
 _QWEN3_8B = [(6144, 4096), (4096, 4096), (24576, 4096), (4096, 12288)]
 _CPU_TOKENS = (1, 2, 3, 4, 5, 7, 8, 13, 16, 32, 64, 128, 256, 512)
 _GPU_TOKENS = (1, 16, 64, 128, 512, 4096, 4097)
-HEATS = {
-    "cpu": [LinearHeat(8192, 2048, _CPU_TOKENS, LINEAR_PEERS["cpu"])],
+WORKLOADS = {
+    "cpu": [LinearWorkload(8192, 2048, _CPU_TOKENS, LINEAR_PEERS["cpu"])],
     "cuda": [
-        LinearHeat(*shape, _GPU_TOKENS, LINEAR_PEERS["cuda"]) for shape in _DEEPSEEK_V3 + _QWEN3_8B
+        LinearWorkload(*shape, _GPU_TOKENS, LINEAR_PEERS["cuda"])
+        for shape in _DEEPSEEK_V3 + _QWEN3_8B
     ],
 }

@@ -1,4 +1,4 @@
-"""The contests of Q3_K: against our own FP8 kernels, and against reading its bytes."""
+"""The benchmark problems of Q3_K: against our own FP8 kernels, and against reading its bytes."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -10,11 +10,11 @@ from torch import Tensor
 from blockfp8.backends.base import Backend, Packed
 from blockfp8.formats import Quantized, q3k
 from blockfp8.formats.fp8 import WEIGHT_BLOCK, quantize
-from blockfp8.measure.bench import Contest, Entry, Peer, backends_to_time
+from blockfp8.measure.bench import BackendCandidates, Peer, Problem, backends_to_time
 from blockfp8.measure.timing import Call, Effort
 
 
-class Q3KHeat(NamedTuple):
+class Q3KWorkload(NamedTuple):
     features: int
     depth: int
     token_counts: Sequence[int]
@@ -23,7 +23,7 @@ class Q3KHeat(NamedTuple):
     def name(self) -> str:
         return f"Q3_K linear, N={self.features}, K={self.depth}"
 
-    def contests(self, device: torch.device, effort: Effort) -> Iterator[Contest]:
+    def problems(self, device: torch.device, effort: Effort) -> Iterator[Problem]:
         features, depth, token_counts = self
 
         def copies(backend: Backend, weight: Quantized) -> list[Packed]:
@@ -37,12 +37,14 @@ class Q3KHeat(NamedTuple):
         buffers = effort.copies(torch.randn(weight.blocks.nbytes // 4, device=device))
         for tokens in token_counts:
             x = torch.randn(tokens, depth, device=device, dtype=torch.bfloat16)
-            yield Contest(
+            yield Problem(
                 self.name,
                 tokens,
                 operations=2 * tokens * features * depth,
                 moved_bytes=weight.blocks.nbytes + 2 * tokens * (features + depth),
-                ours={backend.name: _entry(backend, each, x) for backend, each in ours.items()},
+                ours={
+                    backend.name: _candidates(backend, each, x) for backend, each in ours.items()
+                },
                 peers={
                     "our fp8": Peer(partial(_calls, backends[0], fp8, x, "")),
                     "torch.sum": Peer(lambda: [partial(torch.sum, each) for each in buffers]),
@@ -54,13 +56,15 @@ def _calls(backend: Backend, weights: list[Packed], x: Tensor, variant: str) -> 
     return [partial(backend.ops.linear, x, *each, 0, False, variant) for each in weights]
 
 
-def _entry(backend: Backend, weights: list[Packed], x: Tensor) -> Entry:
+def _candidates(backend: Backend, weights: list[Packed], x: Tensor) -> BackendCandidates:
     calls = partial(_calls, backend, weights, x)
     variants = backend.variants(x.device)
-    return Entry(partial(calls, ""), {variant: partial(calls, variant) for variant in variants})
+    return BackendCandidates(
+        partial(calls, ""), {variant: partial(calls, variant) for variant in variants}
+    )
 
 
-HEATS = {
-    "cpu": [Q3KHeat(8192, 2048, (1, 4, 16, 64, 512))],
-    "cuda": [Q3KHeat(7168, 16384, (1, 16, 128, 4096))],
+WORKLOADS = {
+    "cpu": [Q3KWorkload(8192, 2048, (1, 4, 16, 64, 512))],
+    "cuda": [Q3KWorkload(7168, 16384, (1, 16, 128, 4096))],
 }

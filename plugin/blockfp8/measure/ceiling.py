@@ -40,6 +40,6 @@ def measure_ceiling(device: torch.device, effort: Effort) -> Ceiling:
             torch._scaled_mm, a.to(FP8), b.to(FP8).T, one, one, out_dtype=torch.bfloat16
         )
     samplers = {name: sampler([call], device) for name, call in calls.items()}
-    seconds = interleaved_medians(samplers, effort.rival_seconds)
+    seconds = interleaved_medians(samplers, effort.candidate_seconds)
     read, copy = (buffer.nbytes / seconds.pop(name) for name in ("read", "copy"))
     return Ceiling(read, 2 * size**3 / min(seconds.values()), copy)

@@ -1,4 +1,4 @@
-"""Times rivals in turns, so that a change in clock speed or load falls on all of them alike."""
+"""Times candidates in turns, so that a change in clock speed or load falls on all of them alike."""
 
 import random
 import time
@@ -21,7 +21,9 @@ SAMPLE_SECONDS = 0.02
 
 class Effort(NamedTuple):
     rotation_bytes: int  # of copies of a weight, so that none is still in a cache at its next turn
-    rival_seconds: float  # after which a rival stops: the slowest are a hundred times slower
+    candidate_seconds: (
+        float  # after which a candidate stops: the slowest are a hundred times slower
+    )
 
     def copies(self, weight: Tensor) -> list[Tensor]:
         return [weight.clone() for _ in range(max(2, ceil_div(self.rotation_bytes, weight.nbytes)))]
@@ -36,15 +38,17 @@ def sampler(calls: Sequence[Call], device: torch.device) -> Sampler:
     return _graph_sampler(calls) if device.type == "cuda" else _clock_sampler(calls)
 
 
-def interleaved_medians(samplers: Mapping[str, Sampler], rival_seconds: float) -> dict[str, float]:
+def interleaved_medians(
+    samplers: Mapping[str, Sampler], candidate_seconds: float
+) -> dict[str, float]:
     samples: dict[str, list[float]] = {name: [] for name in samplers}
     spent = dict.fromkeys(samplers, 0.0)
     for round_number in range(MOST_ROUNDS):
-        # A rival's time depends a little on who ran before it.
+        # A candidate's time depends a little on who ran before it.
         for name, sample in random.Random(round_number).sample(
             list(samplers.items()), len(samplers)
         ):
-            if round_number < LEAST_ROUNDS or spent[name] < rival_seconds:
+            if round_number < LEAST_ROUNDS or spent[name] < candidate_seconds:
                 start = time.perf_counter()
                 samples[name].append(sample())
                 spent[name] += time.perf_counter() - start

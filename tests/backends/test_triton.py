@@ -1,9 +1,6 @@
 """The Triton kernels, compiled for each target, and the choice among them."""
 
-import os
 import re
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -14,7 +11,6 @@ from triton.compiler import ASTSource
 from blockfp8.backends.triton import expert_kernels, experts, kernels, launch, rows
 from blockfp8.formats import FORMATS
 from blockfp8.formats.fp8 import GATE_ACTIVATIONS
-from tests.paths import ROOT
 
 # The target, its shared memory for one program, and its FP8 and float16 matrix instructions.
 TARGETS = {

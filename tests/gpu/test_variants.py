@@ -28,7 +28,14 @@ def experts_of(backend, device, variant, weights, activation="silu", pow2=False)
 @each_gpu_variant
 def test_awkward_shapes(backend, device, variant):
     # The last two have more tiles than a few SMs, and more groups than a kernel has stages.
-    shapes = (1, 1, 1), (3, 576, 300), (16, 129, 128), (33, 264, 520), (261, 392, 257), (5, 72, 2200)
+    shapes = (
+        (1, 1, 1),
+        (3, 576, 300),
+        (16, 129, 128),
+        (33, 264, 520),
+        (261, 392, 257),
+        (5, 72, 2200),
+    )
     for tokens, features, depth in shapes:
         x = oracle.uneven(tokens, depth, BF16)
         weight = quantize(oracle.uneven(features, depth), (128, 128), False)

@@ -11,7 +11,11 @@ pytestmark = pytest.mark.slow  # they need `make cuda`
 
 CARDS = [(90, "cutlass"), (100, "cutlass"), (120, "cutlass")]
 CARDS += [(80, "triton"), (89, "triton"), (90, "triton")]
-OF_EVERY_BACKEND = "tests/backends/test_kernels.py", "tests/backends/test_weight_only.py", "tests/ops"
+OF_EVERY_BACKEND = (
+    "tests/backends/test_kernels.py",
+    "tests/backends/test_weight_only.py",
+    "tests/ops",
+)
 
 
 @pytest.mark.parametrize(
@@ -32,10 +36,15 @@ def test_the_kernel_and_layer_tests(sm, backend):
     assert_tests_pass(sm, *OF_EVERY_BACKEND, "-k", f"{backend}-cuda", "-m", "not slow", seed=20)
 
 
-@pytest.mark.parametrize(("sm", "backend"), [(100, "cutlass"), (120, "cutlass"), long(89, "triton")])
+@pytest.mark.parametrize(
+    ("sm", "backend"), [(100, "cutlass"), (120, "cutlass"), long(89, "triton")]
+)
 def test_the_start_up_check_lets_the_best_backend_serve(sm, backend, tmp_path):
     """The tests of serving show the same for sm80 and sm90."""
-    code = "import blockfp8 as b, torch; print(b.Linear(b.quantize(torch.ones(8, 8).cuda()), dtype=torch.bfloat16).backend)"
+    code = (
+        "import blockfp8, torch; weight = blockfp8.quantize(torch.ones(8, 8, device='cuda'))\n"
+        "print(blockfp8.Linear(weight, dtype=torch.bfloat16).backend)"
+    )
     assert assert_passes(sm, sys.executable, "-c", code, XDG_CACHE_HOME=tmp_path) == f"{backend}\n"
     [verdict] = tmp_path.glob("blockfp8/*.json")
     assert verdict.name.startswith(backend) and json.loads(verdict.read_text()) == {"fault": None}

@@ -4,6 +4,7 @@ from collections import Counter
 from contextlib import contextmanager
 
 import pytest
+import requests
 import torch
 from huggingface_hub.constants import HF_HOME
 from openai import OpenAI
@@ -23,6 +24,7 @@ SIZES = (
 )
 ATTENTION = "--attention-backend", "TRITON_ATTN"
 MLA = "--attention-config", '{"backend": "TRITON_MLA", "mla_prefill_backend": "CPU"}'
+CUTLASS = "_ZN7cutlass"  # how its kernels' names begin
 # Of log-probabilities in bfloat16, at the median. Those of the tiny models spread over about 8.
 TOLERANCE = 0.1
 
@@ -31,20 +33,28 @@ TOLERANCE = 0.1
 def served(sm, model, folder, *flags):
     """Every cache lies in `folder`, so the first start there runs the start-up check."""
     variables = {"GPUSIM_TRACE": folder / "trace", "GPUSIM_CACHE": folder, "XDG_CACHE_HOME": folder}
-    variables["HF_HOME"] = HF_HOME  # which would follow XDG_CACHE_HOME
+    variables |= {
+        "HF_HOME": HF_HOME,
+        "VLLM_SERVER_DEV_MODE": 1,
+    }  # the Hub's cache stays where it is
     with serve(model, *SIZES, *flags, launcher=launcher(sm, **variables)) as server:
         with OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0) as client:
             yield server, client
 
 
 def tiny(sm, folder, *flags):
-    flags = "--skip-tokenizer-init", "--return-tokens-as-token-ids", *flags
+    flags += "--served-model-name", "tiny", "--skip-tokenizer-init", "--return-tokens-as-token-ids"
     return served(sm, folder / "model", folder, *flags)
+
+
+def call_workers(server, method, *args):
+    reply = requests.post(f"{server.url}/collective_rpc", json={"method": method, "args": args})
+    assert reply.ok, server.log
 
 
 def complete(client, prompts, tokens):
     return client.completions.create(
-        model=client.models.list().data[0].id,
+        model="tiny",
         prompt=prompts,
         max_tokens=tokens,
         logprobs=0,
@@ -63,7 +73,9 @@ def distance_from_cpu(model, answers):
     differences = [
         step[token].logprob - got
         for result, (prompt, tokens, logprobs) in zip(scored, answers, strict=True)
-        for step, token, got in zip(result.prompt_logprobs[len(prompt) :], tokens, logprobs, strict=True)
+        for step, token, got in zip(
+            result.prompt_logprobs[len(prompt) :], tokens, logprobs, strict=True
+        )
     ]
     print(sorted(round(abs(each), 3) for each in differences))
     return torch.tensor(differences).abs().median()
@@ -93,13 +105,16 @@ def checked_backends(folder):
 def test_a_dense_model_compiled_and_in_graphs_after_a_start_on_dummy_weights(tmp_path):
     save_fp8(random_model("qwen3", head_dim=64), tmp_path / "model")
     flags = *QUANTIZED, *ATTENTION
-    with tiny(90, tmp_path, *flags, "--load-format", "dummy"):
-        pass
+    with tiny(90, tmp_path, *flags, "--load-format", "dummy") as (server, client):
+        # The graphs were captured on the dummy weights' storage.
+        call_workers(server, "update_config", {"load_config": {"load_format": "auto"}})
+        call_workers(server, "reload_weights")
+        assert_agrees_with_cpu(client, tmp_path)
     with tiny(90, tmp_path, *flags) as (server, client):
         assert "8 linear layers on cutlass." in server.log
         assert "Directly load" in server.log, "the compile cache was not used"
         assert "Graph capturing finished" in server.log
-        assert launches_of_a_step(client, tmp_path, "cutlass") == {"cutlass": 8}
+        assert launches_of_a_step(client, tmp_path, CUTLASS) == {CUTLASS: 8}
         assert_agrees_with_cpu(client, tmp_path)
     assert checked_backends(tmp_path) == ["cutlass"]
 
@@ -107,10 +122,10 @@ def test_a_dense_model_compiled_and_in_graphs_after_a_start_on_dummy_weights(tmp
 @pytest.mark.long
 def test_a_compiled_graph_is_not_taken_for_another_backend(tmp_path):
     save_fp8(random_model("qwen3", head_dim=64), tmp_path / "model")
-    for backend, kernel in ("cutlass", "cutlass"), ("triton", "gemm_kernel"):
+    for backend, kernel in ("cutlass", CUTLASS), ("triton", "gemm_kernel"):
         option = "--additional-config", f'{{"blockfp8": {{"backend": "{backend}"}}}}'
         with tiny(90, tmp_path, *QUANTIZED, *ATTENTION, *option) as (_, client):
-            assert launches_of_a_step(client, tmp_path, "cutlass", "gemm_kernel") == {kernel: 8}
+            assert launches_of_a_step(client, tmp_path, CUTLASS, "gemm_kernel") == {kernel: 8}
 
 
 @pytest.mark.parametrize("sm", [90, long(100), long(120)])

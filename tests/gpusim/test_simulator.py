@@ -2,7 +2,14 @@
 
 import pytest
 
-from tests.gpusim.simulator import PROGRAMS, assert_passes, assert_tests_pass, long, read_trace, simulate
+from tests.gpusim.simulator import (
+    PROGRAMS,
+    assert_passes,
+    assert_tests_pass,
+    long,
+    read_trace,
+    simulate,
+)
 
 pytestmark = pytest.mark.slow  # they need the programs that `make test` builds
 

@@ -77,7 +77,7 @@ int launch(Kernel* kernel, const CUlaunchConfig& config, void** arguments) {
 
 int set_function_attribute(Kernel* kernel, int which, int value) {
   if (!kernel) return CUDA_ERROR_NO_BINARY_FOR_GPU;
-  if (which == CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT) return 0;  // a hint
+  if (which == CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT) return 0;   // a hint
   if (which == CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED) return 0;  // none is launched
   // With no message: this is how Triton asks whether a driver has some newer attribute.
   if (which != CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES) return CUDA_ERROR_INVALID_VALUE;

@@ -20,8 +20,8 @@ using Cluster = Shape<Int<Arch::kMinComputeCapability == 120 ? 1 : 2>, _1, _1>;
 using TileShape = Shape<_128, _64, _128>;
 
 using Epilogue =
-    epilogues::CollectiveBuilder<Arch, TensorOp, TileShape, Cluster, epilogues::EpilogueTileAuto, float,
-                                 float, void, RowMajor, 4, float, RowMajor, 4,
+    epilogues::CollectiveBuilder<Arch, TensorOp, TileShape, Cluster, epilogues::EpilogueTileAuto,
+                                 float, float, void, RowMajor, 4, float, RowMajor, 4,
                                  epilogues::EpilogueScheduleAuto>::CollectiveOp;
 using Mainloop =
     mainloops::CollectiveBuilder<Arch, TensorOp, Code, RowMajor, 16, Code, ColumnMajor, 16, float,

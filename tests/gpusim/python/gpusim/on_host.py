@@ -62,7 +62,9 @@ def _each(function, value):
 def _as_cpu(value):
     if isinstance(value, Tensor) and value.is_cuda:
         memory = value.untyped_storage()
-        same = torch._C._construct_storage_from_data_pointer(memory.data_ptr(), CPU, memory.nbytes())
+        same = torch._C._construct_storage_from_data_pointer(
+            memory.data_ptr(), CPU, memory.nbytes()
+        )
         blank = torch.empty(0, dtype=value.dtype, device=CPU)
         return blank.set_(same, value.storage_offset(), value.shape, value.stride())
     if isinstance(value, torch.Generator) and value.device != CPU:

@@ -16,7 +16,13 @@ _libraries = []
 
 def install():
     for namespace, functions in {
-        "_C": [rms_norm, fused_add_rms_norm, silu_and_mul, rotary_embedding, per_token_group_fp8_quant],
+        "_C": [
+            rms_norm,
+            fused_add_rms_norm,
+            silu_and_mul,
+            rotary_embedding,
+            per_token_group_fp8_quant,
+        ],
         "_moe_C": [topk_softmax, moe_align_block_size, moe_sum],
         "_C_cache_ops": [concat_and_cache_mla],
     }.items():

@@ -1,4 +1,4 @@
-"""vLLM's own kernels and choices on a GPU. The kernels work on hardware, so they test the simulator."""
+"""vLLM's own kernels and choices on a GPU. They work on hardware, so they test the simulator."""
 
 import re
 import sys

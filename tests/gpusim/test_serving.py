@@ -33,13 +33,13 @@ TOLERANCE = 0.1
 def served(sm, model, folder, *flags):
     """Every cache lies in `folder`, so the first start there runs the start-up check."""
     variables = {"GPUSIM_TRACE": folder / "trace", "GPUSIM_CACHE": folder, "XDG_CACHE_HOME": folder}
-    variables |= {
-        "HF_HOME": HF_HOME,
-        "VLLM_SERVER_DEV_MODE": 1,
-    }  # the Hub's cache stays where it is
-    with serve(model, *SIZES, *flags, launcher=launcher(sm, **variables)) as server:
-        with OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0) as client:
-            yield server, client
+    variables["HF_HOME"] = HF_HOME  # which would follow XDG_CACHE_HOME
+    simulator = launcher(sm, VLLM_SERVER_DEV_MODE=1, **variables)
+    with (
+        serve(model, *SIZES, *flags, launcher=simulator) as server,
+        OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0) as client,
+    ):
+        yield server, client
 
 
 def tiny(sm, folder, *flags):

@@ -1,4 +1,4 @@
-"""The benchmark problems of whole layers of experts. One peer only reads the active experts' bytes."""
+"""The benchmark problems of layers of experts. One peer only reads the active experts' bytes."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial

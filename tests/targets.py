@@ -1,5 +1,7 @@
 """Whatever this machine can run, as test parameters."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -33,6 +35,14 @@ each_gpu_variant = pytest.mark.parametrize(
     ("backend", "device", "variant"),
     [p for p in each_variant.args[1] if p.values[0].needs_startup_check(p.values[1])],
 )
+
+
+def pack_on(backend, device, weight):
+    """A backend pads a weight for the device that it is on."""
+    tensors = {
+        name: part.to(device) for name, part in vars(weight).items() if torch.is_tensor(part)
+    }
+    return backend.pack(replace(weight, **tensors))
 
 
 def dtypes_of(backend):

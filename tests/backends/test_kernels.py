@@ -7,13 +7,20 @@ from hypothesis import strategies as st
 
 from blockfp8.formats.fp8 import FP8, FP8Tensor, quantize
 from tests import oracle
-from tests.targets import dtypes_of, each_backend, each_native_backend, each_variant, same_bits
+from tests.targets import (
+    dtypes_of,
+    each_backend,
+    each_native_backend,
+    each_variant,
+    pack_on,
+    same_bits,
+)
 
 few = settings(max_examples=12)
 
 
 def run(backend, device, variant, x, weight, lead=0, pow2=False):
-    packed = [tensor.to(device) for tensor in backend.pack(weight)]
+    packed = pack_on(backend, device, weight)
     y = backend.ops.linear(x.to(device), *packed, lead, pow2, variant)
     return y[:, : len(weight.values)].cpu()
 

@@ -9,7 +9,7 @@ from blockfp8.formats.fp8 import quantize
 from blockfp8.ops.experts import ExpertsRecipe
 from tests import oracle
 from tests.experts import batch, stacks, want
-from tests.targets import each_backend, each_variant
+from tests.targets import each_backend, each_variant, pack_on
 
 
 def skip_without_them(backend, variant=""):
@@ -21,7 +21,7 @@ def assert_product(backend, device, variant, shape, lead, block, dtype):
     tokens, features, depth = shape
     x = oracle.uneven(tokens, 2 * depth, dtype)[:, ::2]
     weight = quantize(oracle.uneven(features, lead + depth), block, False)
-    packed = [tensor.to(device) for tensor in backend.pack(weight)]
+    packed = pack_on(backend, device, weight)
     got = backend.ops.weight_only_linear(x.to(device), *packed, lead, variant)
     reals = oracle.dequantize(weight.values, weight.scales, block)[:, lead:]
     assert got.dtype == dtype

@@ -7,13 +7,13 @@ import blockfp8
 from blockfp8.formats.fp8 import quantize
 from tests import oracle
 from tests.experts import batch, stacks, want
-from tests.targets import each_gpu_variant, tolerance
+from tests.targets import each_gpu_variant, pack_on, tolerance
 
 BF16 = torch.bfloat16
 
 
 def linear_of(backend, device, variant, weight):
-    packed = backend.pack(blockfp8.FP8Tensor(weight.values.to(device), weight.scales.to(device)))
+    packed = pack_on(backend, device, weight)
     return lambda x: backend.ops.linear(x, *packed, 0, False, variant)[:, : len(weight.values)]
 
 

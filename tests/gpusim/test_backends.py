@@ -50,7 +50,7 @@ def test_the_start_up_check_lets_the_best_backend_serve(sm, backend, tmp_path):
     assert verdict.name.startswith(backend) and json.loads(verdict.read_text()) == {"fault": None}
 
 
-@pytest.mark.parametrize("sm", map(long, [80, 89, 90, 100, 120]))
+@pytest.mark.parametrize("sm", [long(sm) for sm in (80, 89, 90, 100, 120)])
 def test_verify(sm, tmp_path):
     report = tmp_path / "report.json"
     assert_passes(sm, "blockfp8", "verify", "--json", report, XDG_CACHE_HOME=tmp_path)
@@ -59,14 +59,20 @@ def test_verify(sm, tmp_path):
     assert passed == {"triton", "cpu", "reference"} | ({"cutlass"} if sm >= 90 else set())
 
 
-def test_stream_k_spreads_few_tiles_over_the_card_and_other_kernels_start_early(tmp_path):
-    code = (
-        "import torch; from blockfp8.backends.cutlass import Cutlass; Cutlass().load()\n"
-        "x, w = (torch.zeros(n, 7168, device='cuda') for n in (1, 512))\n"
-        "operands = x.bfloat16(), w.byte(), w[:4, :56].contiguous(), 0, False\n"
-        "for variant in '', 'narrow': Cutlass.ops.linear(*operands, variant)"
-    )
-    assert_passes(90, sys.executable, "-c", code, sms=132, GPUSIM_TRACE=tmp_path / "trace")
+def test_stream_k_really_splits_where_it_is_chosen_and_other_kernels_start_early(tmp_path):
+    code = """
+import torch
+from blockfp8.backends.cutlass import Cutlass
+Cutlass().load()
+x, weight = (torch.zeros(rows, 7168, device="cuda") for rows in (1, 512))
+operands = x.bfloat16(), weight.byte(), weight[:4, :56].contiguous(), 0, False
+for variant in "", "narrow":
+    torch.cuda.reset_peak_memory_stats()
+    Cutlass.ops.linear(*operands, variant)
+    print(torch.cuda.max_memory_allocated())
+"""
+    output = assert_passes(90, sys.executable, "-c", code, sms=132, GPUSIM_TRACE=tmp_path / "trace")
     _, chosen, _, narrow = read_trace(tmp_path / "trace")
-    assert "StreamK" in chosen.kernel and (chosen.grid, chosen.start) == ("28x1x1", "-")
-    assert (narrow.grid, narrow.start) == ("4x1x1", "early")
+    assert "StreamK" in chosen.kernel and (chosen.start, narrow.start) == ("-", "early")
+    with_partial_sums, without = map(int, output.split())
+    assert with_partial_sums - without >= 4 * (32 * 128 * 4)  # four tiles of float32

@@ -9,7 +9,7 @@ from torch.nn.functional import pad
 from blockfp8 import Experts, Linear, Q3KTensor, quantize, quantize_q3k
 from blockfp8.formats import q3k
 from tests import oracle
-from tests.targets import each_backend, each_variant
+from tests.targets import each_backend, each_variant, pack_on
 
 
 def require_q3k(backend):
@@ -32,7 +32,7 @@ def test_products(backend, device, variant, tokens, features, depth, lead, dtype
     require_q3k(backend)
     x, trail = oracle.uneven(tokens, 2 * depth, dtype)[:, ::2], -(lead + depth) % 256
     weight = q3k.random_tensor((features, lead + depth + trail))
-    packed = [tensor.to(device) for tensor in backend.pack(weight)]
+    packed = pack_on(backend, device, weight)
     got = backend.ops.linear(x.to(device), *packed, lead, False, variant)[:, :features]
     reals = oracle.dequantize_q3k(weight.blocks).double()
     want = oracle.rounded_int8(pad(x, (lead, trail))) @ reals.T

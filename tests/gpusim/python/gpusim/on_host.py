@@ -34,7 +34,7 @@ def run_on_host(op, function, *args, **kwargs):
     elif all(each is not None for each in returned) and not resized:
         outlines = returned
     else:  # only their shapes are known until the graph replays
-        outlines = _as_list(op, op(*_each(_as_meta, args), **_each(_as_meta, kwargs)))
+        outlines = _as_list(op, function(*_each(_as_meta, args), **_each(_as_meta, kwargs)))
 
     results = list(map(_place, returned, outlines))
     destinations = _each(_as_cpu, results)

@@ -2,6 +2,7 @@
 
 import warnings
 from functools import partial
+from numbers import Number
 
 import torch
 from torch import Tensor
@@ -47,8 +48,17 @@ def _run(op, *args, **kwargs):
     tensors = [value for value in leaves((args, kwargs)) if isinstance(value, Tensor)]
     if name not in TAKE_CPU_TENSORS and any(each.is_cpu and each.dim() for each in tensors):
         raise RuntimeError(f"Expected all tensors to be on the same device, in {op}")
-    has_own_dtype = name in ("mm", "bmm") and op._overloadname.startswith("dtype")
-    return run_on_host(op, _product_as if has_own_dtype else op, *args, **kwargs)
+    return run_on_host(op, _on_cpu(op, args), *args, **kwargs)
+
+
+def _on_cpu(op, args):
+    if op.overloadpacket.__name__ in ("mm", "bmm") and op._overloadname.startswith("dtype"):
+        return _product_as
+    # A number that torch had wrapped as a tensor arrives bare, and may need another overload.
+    types = (argument.type for argument in op._schema.arguments)
+    pairs = zip(types, args, strict=False)
+    is_unwrapped = any(isinstance(t, torch.TensorType) and isinstance(x, Number) for t, x in pairs)
+    return op.overloadpacket if is_unwrapped else op
 
 
 def _product_as(a, b, dtype, out=None):

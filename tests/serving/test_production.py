@@ -290,13 +290,14 @@ def test_fp8_prefill_is_refused_where_it_would_ignore_them(tmp_path, configure):
         load(config)
 
 
-@pytest.mark.parametrize("source", ["fp8", "bf16", "fp8 but for wk"])
-def test_the_sparse_indexers_keys(tmp_path, configure, summaries, source):
-    checkpoint = Checkpoint(random_model("deepseek_v3", **DEEPSEEK_SIZES), tmp_path)
+INDEXERS = [f"model.layers.{layer}.self_attn.indexer" for layer in range(2)]
+
+
+def with_indexers(folder, source):
+    checkpoint = Checkpoint(random_model("deepseek_v3", **DEEPSEEK_SIZES), folder)
     checkpoint.config |= {"index_topk": 16, "index_n_heads": 2, "index_head_dim": 128}
-    indexers = [f"model.layers.{layer}.self_attn.indexer" for layer in range(2)]
     shapes = {"wk": (128, 192), "wq_b": (256, 160), "weights_proj": (2, 192)}
-    for indexer in indexers:
+    for indexer in INDEXERS:
         for name, shape in shapes.items():
             checkpoint.tensors[f"{indexer}.{name}.weight"] = oracle.uneven(*shape, torch.bfloat16)
     if source != "bf16":
@@ -304,10 +305,32 @@ def test_the_sparse_indexers_keys(tmp_path, configure, summaries, source):
         checkpoint.quantize(
             lambda name: ("_proj" in name or ".indexer." in name) and not name.endswith(kept)
         )
-    model = load(configure(checkpoint))
+    return checkpoint
 
-    for indexer in indexers:
+
+def assert_has_its_keys(model, checkpoint):
+    for indexer in INDEXERS:
         parts = [checkpoint.weight(f"{indexer}.{name}") for name in ("wk", "weights_proj")]
         assert torch.equal(model.get_submodule(indexer).wk_weights_proj.weight, torch.cat(parts))
+
+
+@pytest.mark.parametrize("source", ["fp8", "bf16", "fp8 but for wk"])
+def test_the_sparse_indexers_keys(tmp_path, configure, summaries, source):
+    checkpoint = with_indexers(tmp_path, source)
+    assert_has_its_keys(load(configure(checkpoint)), checkpoint)
     [line] = summaries()
     assert "14 linear layers on cpu, 1 MoE layers on cpu." in line
+
+
+@pytest.mark.parametrize("mode", ["direct", "layerwise"])
+def test_an_update_of_the_sparse_indexers_keys(tmp_path, configure, monkeypatch, mode):
+    from vllm.model_executor.model_loader.reload.inplace import reload_weights_from_iterator
+
+    monkeypatch.setenv("VLLM_RELOAD_MODE", mode)
+    model = load(config := configure(with_indexers(tmp_path, "fp8")))
+    update = with_indexers(tmp_path / "update", "fp8")
+    scales = [pair for pair in update.tensors.items() if pair[0].endswith("scale_inv")]
+    weights = [pair for pair in update.tensors.items() if not pair[0].endswith("scale_inv")]
+    for bucket in [weights, scales] if mode == "layerwise" else [weights + scales]:
+        reload_weights_from_iterator(config, model, bucket, is_checkpoint_format=True)
+    assert_has_its_keys(model, update)

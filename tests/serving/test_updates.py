@@ -42,7 +42,8 @@ def start(tmp_path, monkeypatch):
     """An engine whose parameters must stay where they are."""
 
     def addresses(model):
-        return {name: parameter.data_ptr() for name, parameter in model.named_parameters()}
+        places = {name: parameter.data_ptr() for name, parameter in model.named_parameters()}
+        return places, getattr(model.lm_head, "cpu_linear", None)  # and the host's own product
 
     @contextmanager
     def start(mode, form, kind="deepseek_v3"):

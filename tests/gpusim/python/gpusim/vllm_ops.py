@@ -21,10 +21,11 @@ def install():
             fused_add_rms_norm,
             silu_and_mul,
             rotary_embedding,
+            merge_attn_states,
             per_token_group_fp8_quant,
         ],
+        "_C_cache_ops": [concat_and_cache_mla, gather_and_maybe_dequant_cache],
         "_moe_C": [topk_softmax, moe_align_block_size, moe_sum],
-        "_C_cache_ops": [concat_and_cache_mla],
     }.items():
         _libraries.append(library := torch.library.Library(namespace, "IMPL"))
         for function in functions:
@@ -61,6 +62,23 @@ def concat_and_cache_mla(latents, rope_keys, cache, slots, cache_dtype, scale):
     [tokens] = (slots >= 0).nonzero().T
     blocks, places = slots[tokens] // cache.shape[1], slots[tokens] % cache.shape[1]
     cache[blocks, places] = torch.cat([latents[tokens], rope_keys[tokens]], dim=-1)
+
+
+def gather_and_maybe_dequant_cache(
+    cache, result, block_table, first_tokens, requests, count, cache_dtype, scale, starts=None
+):
+    assert cache_dtype == "auto", f"the simulator lacks an MLA cache in {cache_dtype}"
+    requests = requests[:count]
+    places = (
+        torch.arange(count) - first_tokens[requests] + (0 if starts is None else starts[requests])
+    )
+    result[:count] = cache[block_table[requests, places // cache.shape[1]], places % cache.shape[1]]
+
+
+def merge_attn_states(result, result_lse, *parts_and_options):
+    from vllm.v1.attention.ops.merge_attn_states import _merge_attn_states_torch
+
+    _merge_attn_states_torch(result, *parts_and_options[:4], result_lse, *parts_and_options[4:])
 
 
 def per_token_group_fp8_quant(x, codes, scales, size, least_amax, low, high, is_pow2, *layout):

@@ -25,9 +25,8 @@ SIZES = (
 )
 ATTENTION = "--attention-backend", "TRITON_ATTN"
 MLA = "--attention-config", '{"backend": "TRITON_MLA", "mla_prefill_backend": "CPU"}'
+SCORED = {"prompt_logprobs": 0, "return_token_ids": True}
 CUTLASS_GEMM, TRITON_GEMM = "^_ZN7cutlass", "^gemm_kernel"
-# Of log-probabilities in bfloat16, at the median.
-TOLERANCE = 0.1
 
 
 @contextmanager
@@ -52,33 +51,55 @@ def post(server, path, **body):
 
 
 def complete(server, prompts, tokens):
-    options = {"logprobs": 0, "seed": 0, "ignore_eos": True, "return_token_ids": True}
+    options = SCORED | {"logprobs": 0, "seed": 0, "ignore_eos": True}
     reply = post(server, "/v1/completions", prompt=prompts, max_tokens=tokens, **options)
     return reply.json()["choices"]
 
 
-def assert_agree_with_cpu(model, answers):
-    """Each answer is its prompt's tokens, its own, and their log-probabilities."""
+def prompt_logprobs(reply):
+    steps = zip(reply["prompt_logprobs"][1:], reply["prompt_token_ids"][1:], strict=True)
+    return [step[str(token)]["logprob"] for step, token in steps]
+
+
+def assert_agree_with_cpu(model, texts, logprobs):
+    """`logprobs` are of every token but the first of each text.
+
+    A last-bit difference tips an activation to the next code, so no two 16-bit runs agree closely.
+    The measure of that is how far the cpu backend is from itself in float32.
+    """
     from vllm import SamplingParams
 
-    texts = [prompt + tokens for prompt, tokens, _ in answers]
-    with ours(model, dtype="bfloat16") as llm:
-        scored = llm.generate(texts, SamplingParams(max_tokens=1, prompt_logprobs=0))
-    for result, (prompt, tokens, logprobs) in zip(scored, answers, strict=True):
-        steps = zip(result.prompt_logprobs[len(prompt) :], tokens, strict=True)
-        want = torch.tensor([step[token].logprob for step, token in steps])
-        print("DIFF", torch.tensor(logprobs) - want, want)
-        assert (torch.tensor(logprobs) - want).abs().median() < TOLERANCE
+    def on_cpu(dtype):
+        with ours(model, dtype=dtype, kv_cache_memory_bytes=2**25) as llm:
+            results = llm.generate(texts, SamplingParams(max_tokens=1, prompt_logprobs=0))
+        return torch.tensor(
+            [
+                step[token].logprob
+                for result in results
+                for step, token in zip(
+                    result.prompt_logprobs[1:], result.prompt_token_ids[1:], strict=True
+                )
+            ]
+        )
+
+    want = on_cpu("bfloat16")
+    distance, noise = (
+        (each - want).abs().mean() for each in (torch.tensor(logprobs), on_cpu("float32"))
+    )
+    print(
+        f"Log-probabilities are {distance:.3f} from the cpu backend's, whose noise is {noise:.3f}"
+    )
+    assert distance < 2 * noise < want.std() / 4
 
 
 def assert_same_model(server, folder):
     """The long prompt comes in chunks, beside the short one's decoding."""
     prompts = [torch.randint(VOCABULARY, (length,)).tolist() for length in (2, 21)]
-    answers = [
-        (prompt, choice["token_ids"], choice["logprobs"]["token_logprobs"])
-        for prompt, choice in zip(prompts, complete(server, prompts, 8), strict=True)
-    ]
-    assert_agree_with_cpu(folder / "model", answers)
+    texts, logprobs = [], []
+    for choice in complete(server, prompts, 10):
+        texts.append(choice["prompt_token_ids"] + choice["token_ids"])
+        logprobs += prompt_logprobs(choice) + choice["logprobs"]["token_logprobs"]
+    assert_agree_with_cpu(folder / "model", texts, logprobs)
 
 
 def launches_of_a_step(server, folder, *patterns):
@@ -153,11 +174,11 @@ def test_qwen3_moe_on_triton_with_nothing_compiled_for_a_request(sm, tmp_path):
 @pytest.mark.long
 def test_a_real_model_answers_on_cutlass(tmp_path):
     messages = [{"role": "user", "content": "What is the capital of France?"}]
-    options = {"max_tokens": 8, "temperature": 0, "logprobs": True, "return_token_ids": True}
+    options = SCORED | {"max_tokens": 8, "temperature": 0, "logprobs": True}
     with served(90, MODEL, tmp_path, *ATTENTION, "--enforce-eager") as server:
         assert "120 linear layers on cutlass." in server.log
         reply = post(server, "/v1/chat/completions", messages=messages, **options).json()
     [choice] = reply["choices"]
     assert "Paris" in choice["message"]["content"]
-    logprobs = [token["logprob"] for token in choice["logprobs"]["content"]]
-    assert_agree_with_cpu(MODEL, [(reply["prompt_token_ids"], choice["token_ids"], logprobs)])
+    logprobs = prompt_logprobs(reply) + [each["logprob"] for each in choice["logprobs"]["content"]]
+    assert_agree_with_cpu(MODEL, [reply["prompt_token_ids"] + choice["token_ids"]], logprobs)

@@ -14,6 +14,14 @@ pytestmark = [
 ]
 
 
+@pytest.fixture(autouse=True, scope="module")
+def own_compile_cache():
+    """vLLM traces its logprobs for each kind of batch, and a process may do so only eight times."""
+    torch.compiler.reset()
+    yield
+    torch.compiler.reset()
+
+
 def all_logprobs(llm, prompts):
     from vllm import SamplingParams
 

@@ -5,6 +5,7 @@ The layers are as small as can be, so that nearly all of the time is Python's an
 
 import tempfile
 from functools import partial
+from typing import Any
 
 import torch
 from vllm import distributed
@@ -15,6 +16,14 @@ from blockfp8.serving.config import BlockFp8Config
 from evals.command import print_table
 
 SIZE = 128
+
+
+def load_dummy_weights(layer: Any) -> Any:
+    """Returns the layer's method. New parameters hold whatever was in their memory."""
+    for parameter in layer.parameters():
+        parameter.data.fill_(1)
+    layer.quant_method.process_weights_after_loading(layer)
+    return layer.quant_method
 
 
 def linear_calls(x: torch.Tensor) -> tuple[Call, Call]:
@@ -28,8 +37,7 @@ def linear_calls(x: torch.Tensor) -> tuple[Call, Call]:
         quant_config=BlockFp8Config(),
         prefix="layers.0.fc",
     )
-    method = layer.quant_method
-    method.process_weights_after_loading(layer)
+    method = load_dummy_weights(layer)
     op = partial(method.backend.ops.linear, x, layer.weight, layer.weight_scale_inv, 0, False)
     return partial(method.apply, layer, x, None), op
 
@@ -43,8 +51,7 @@ def experts_calls(x: torch.Tensor) -> tuple[Call, Call]:
         "prefix": "layers.0.experts",
     }
     layer = FusedMoEFactory(2, 1, SIZE, SIZE, **options).routed_experts
-    method, ids, weights = layer.quant_method, torch.full((1, 1), -1).int(), torch.ones(1, 1)
-    method.process_weights_after_loading(layer)
+    method, ids, weights = load_dummy_weights(layer), torch.full((1, 1), -1).int(), torch.ones(1, 1)
     packed = (
         layer.w13_weight,
         layer.w13_weight_scale_inv,

@@ -48,6 +48,29 @@ def test_a_single_file_comes_before_an_older_index(source, out, keeps_old_shards
         inspect_model(str(source), 1)
 
 
+def test_the_same_weights_in_a_file_and_in_shards_are_served(source):
+    tensors, shard = toy_folder(source), "model-00001-of-00001.safetensors"
+    alone = inspect_model(str(source), 1)
+    shutil.copy(source / "model.safetensors", source / shard)
+    (source / INDEX).write_text(json.dumps({"weight_map": dict.fromkeys(tensors, shard)}))
+    assert inspect_model(str(source), 1).layers == alone.layers
+
+
+def test_an_index_may_add_draft_layers_to_a_single_file(source, out):
+    places = dict.fromkeys(toy_folder(source), "model.safetensors")
+    draft = {"mtp.fc.weight": torch.randn(4, 4)}
+    save_file(draft, source / "model_mtp.safetensors")
+    places |= dict.fromkeys(draft, "model_mtp.safetensors")
+    (source / INDEX).write_text(json.dumps({"weight_map": places}))
+    convert(source, out, "fp8")
+    assert files_in(out) == {"README.md", "config.json", "model.safetensors"}
+    assert torch.equal(read_tensors(out)["mtp.fc.weight"], draft["mtp.fc.weight"])
+
+    (source / INDEX).write_text("{")
+    convert(source, out / "again", "fp8")
+    assert HEAD in load_file(out / "again/model.safetensors")
+
+
 def test_the_config_may_name_the_weights(source, out):
     named = toy_folder(source)
     (source / "model.safetensors").rename(source / "ema.safetensors")

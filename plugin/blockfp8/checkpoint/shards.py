@@ -2,7 +2,10 @@
 
 import re
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import PurePosixPath
+
+import torch
 
 from blockfp8.checkpoint.errors import CheckpointError, LeavesFolder, NoHeaders
 from blockfp8.checkpoint.files import Files, Folder, Header, leaves_folder
@@ -26,13 +29,31 @@ def vllms_entry(files: Files, layout: str) -> str | None:
     index, single = f"{layout}{INDEX_SUFFIX}", f"{layout}.safetensors"
     if index not in files.names:
         return None
-    has_both = single in files.names and isinstance(files, Folder)
-    if has_both and single not in _read_index(files, index).values():
-        raise CheckpointError(
-            f"{index} does not list {single}, so vLLM and transformers would load different "
-            "weights. Delete whichever of the two is out of date."
-        )
+    if single in files.names and isinstance(files, Folder):
+        shards = set(_read_index(files, index).values())
+        if single not in shards and not _repeats(files, single, shards):
+            raise CheckpointError(
+                f"{index} does not list {single}, so vLLM and transformers would load different "
+                "weights. Delete whichever of the two is out of date."
+            )
     return index
+
+
+def _repeats(folder: Folder, single: str, shards: set[str]) -> bool:
+    """Whether one file holds the very tensors that the shards do."""
+
+    def data(header: Header) -> torch.Tensor:
+        return folder.read(header._replace(dtype="U8", shape=(header.size,)))
+
+    if not shards <= folder.names:
+        return False
+    whole = folder.headers(single)
+    parts = {name: header for shard in shards for name, header in folder.headers(shard).items()}
+    return whole.keys() == parts.keys() and all(
+        (one.dtype, one.shape) == (parts[name].dtype, parts[name].shape)
+        and torch.equal(data(one), data(parts[name]))
+        for name, one in whole.items()
+    )
 
 
 def transformers_entry(files: Files, layout: str, named: object) -> str | None:
@@ -41,8 +62,14 @@ def transformers_entry(files: Files, layout: str, named: object) -> str | None:
         if named not in files.names:
             raise CheckpointError(f"{named} is missing, which config.json names as the weights")
         return named
-    usual = f"{layout}.safetensors", f"{layout}{INDEX_SUFFIX}"
-    return next((name for name in usual if name in files.names), None)
+    single, index = f"{layout}.safetensors", f"{layout}{INDEX_SUFFIX}"
+    if {single, index} <= files.names:
+        with suppress(CheckpointError, OSError):  # transformers does not open it
+            shards = set(_read_index(files, index).values())
+            # Such an index adds tensors that only vLLM loads, such as those of draft layers.
+            if {single} < shards <= files.names:
+                return index
+    return next((name for name in (single, index) if name in files.names), None)
 
 
 def read_headers(files: Files, layout: str, entry: str | None) -> dict[str, Header]:

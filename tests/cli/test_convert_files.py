@@ -125,6 +125,13 @@ def test_all_but_other_forms_of_the_weights_is_carried_over(source):
     assert "Grüße" in (out / "config.json").read_text() and read_config(out)["note"][-1] == "\ud800"
 
 
+def test_a_second_model_of_the_same_shape_is_carried_over(source, out):
+    toy_folder(source)
+    second = toy_folder(source / "passage_encoder")
+    convert(source, out, "fp8")
+    assert torch.equal(read_tensors(out / "passage_encoder")[HEAD], second[HEAD])
+
+
 def test_links_out_of_the_source_stay_links_and_are_never_read_or_written(source, out, tmp_path):
     toy_folder(source)
     write(tmp_path, "elsewhere/tokenizer.json", "elsewhere/README.md", "source/real/vocab.json")
@@ -137,6 +144,8 @@ def test_links_out_of_the_source_stay_links_and_are_never_read_or_written(source
     assert (out / "tokenizer.json").readlink() == tmp_path / "elsewhere/tokenizer.json"
     assert (out / "1_Pooling").readlink() == tmp_path / "elsewhere"
     assert (out / "alias/vocab.json").read_bytes() == (out / "vocab.json").read_bytes()
+    assert (out / "README.source.md").readlink() == tmp_path / "elsewhere/README.md"
+    assert b"elsewhere" not in (out / "README.md").read_bytes()
     assert b"blockfp8" not in (tmp_path / "elsewhere/README.md").read_bytes()
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from blockfp8.checkpoint.scheme import Scheme
 
+CARD, LINKED_CARD = "README.md", "README.source.md"
 _START, _END = "<!-- blockfp8 convert -->", "<!-- /blockfp8 convert -->"
 # The Hub's metadata must stay first. An earlier note is out of date.
 _HEAD = re.compile(
@@ -23,8 +24,8 @@ _ONLY_US = (
 
 def write_card(folder: Path, scheme: Scheme | None, contents: str) -> None:
     """The rest of the card stays byte for byte as it is."""
-    path = folder / "README.md"
-    card = b"" if path.is_symlink() or not path.exists() else path.read_bytes()
+    path = folder / CARD
+    card = path.read_bytes() if path.exists() else b""
     head = _HEAD.match(card)
     assert head, "all of it is optional"
     readers = _READERS.get(scheme.dialect, _ONLY_US) if scheme else "It is not quantized."
@@ -33,5 +34,4 @@ def write_card(folder: Path, scheme: Scheme | None, contents: str) -> None:
         f"{contents}. {readers}\n> Any text below, with its figures and examples, is about the "
         f"model that it was made from.\n{_END}\n\n"
     )
-    path.unlink(missing_ok=True)  # so that nothing is written through a link
     path.write_bytes(head["metadata"] + note.encode() + card[head.end() :])

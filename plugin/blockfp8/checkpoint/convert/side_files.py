@@ -7,6 +7,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
+from blockfp8.checkpoint.convert.card import CARD, LINKED_CARD
 from blockfp8.checkpoint.convert.config import is_same_model
 from blockfp8.checkpoint.errors import CheckpointError, LeavesFolder
 from blockfp8.checkpoint.files import CachedSnapshot, Files, Folder, leaves_folder
@@ -57,12 +58,16 @@ def carry_over(source: Checkpoint, own_files: Collection[str], folder: Path) -> 
 
 
 def _copies_of_the_model(source: Checkpoint) -> list[str]:
-    """Subfolders that hold the same model, as an earlier conversion's does."""
+    """Subfolders that hold the same model in another format, as an earlier conversion's does.
+
+    One with the very same config is no conversion: it may be a second encoder, or averaged weights.
+    """
     config, found = config_name(source.layout), []
     for name in source.files.names:
         if name.endswith(f"/{config}") and not _OTHER_FORM.match(name):
             with suppress(CheckpointError, OSError):  # then it is treated as any other folder
-                if is_same_model(source.config, ModelConfig(source.files.read_json(name))):
+                other = ModelConfig(source.files.read_json(name))
+                if other != source.config and is_same_model(source.config, other):
                     found.append(name.removesuffix(config))
     return sorted(found)
 
@@ -87,13 +92,15 @@ def _link(files: Folder, name: str, folder: Path) -> str | None:
     """A link stays one. Were it followed, a stranger's model could have any private file copied."""
     link, target = folder / name, Path(os.path.realpath(files.root / name))
     link.parent.mkdir(parents=True, exist_ok=True)
+    if name == CARD:  # that name is taken by the note on what the folder now is
+        link = folder / LINKED_CARD
     if target.is_relative_to(files.root):
         copy = folder / target.relative_to(files.root)
         if copy.exists():
             link.symlink_to(os.path.relpath(copy, link.parent))
             return None
     link.symlink_to(target)
-    return f"{name} is a link to {target}, as in the source"
+    return f"{link.relative_to(folder)} is a link to {target}, as in the source"
 
 
 def _some(names: list[str]) -> str:

@@ -1,5 +1,7 @@
 """Where `convert` writes, and what it leaves when it is stopped."""
 
+import errno
+import fcntl
 import json
 import os
 import resource
@@ -40,8 +42,33 @@ def test_an_empty_folder_is_filled_and_stays_the_same_folder(source, out, spelli
     monkeypatch.chdir(out)
     before = out.stat()
     convert(source, spelling, "fp8")
-    assert os.path.samestat(out.stat(), before) and stat.S_IMODE(out.stat().st_mode) == 0o700
+    assert os.path.samestat(out.stat(), before) and mode(out) == 0o700
     assert {path.name for path in out.iterdir()} == {*WRITTEN, "lost+found"}
+
+
+def mode(path):
+    return stat.S_IMODE(path.stat().st_mode)
+
+
+def test_nothing_is_open_to_more_users_than_its_original(source, out):
+    def look(size):
+        assert mode(out.with_name("out.partial-blockfp8")) & 0o077 == 0
+
+    toy_folder(source)
+    (source / "notes").mkdir()
+    for name in ".env", "tokenizer.json", "notes/plan.txt":
+        (source / name).touch()
+    modes = {".": 0o750, "notes": 0o700, ".env": 0o600, "model.safetensors": 0o640}
+    modes |= {"tokenizer.json": 0o644, "config.json": 0o644}
+    for name, each in modes.items():
+        (source / name).chmod(each)
+    (source / "model.safetensors").rename(source / "model-00001-of-00001.safetensors")
+    before = os.umask(0o022)
+    try:
+        Conversion(str(source), out, Request("fp8")).run(1, look)
+    finally:
+        os.umask(before)
+    assert {name: mode(out / name) for name in modes} == modes
 
 
 def test_a_failure_leaves_an_empty_folder_empty(source, out):
@@ -64,12 +91,20 @@ def test_a_failure_to_move_the_last_file_takes_the_others_back(source, out, monk
     assert not list(out.iterdir())
 
 
+@pytest.mark.parametrize("has_locks", [True, False])
 @pytest.mark.parametrize("exists", [False, True])
-def test_a_second_run_is_refused_at_once_and_the_first_goes_on(source, out, exists):
+def test_a_second_run_is_refused_at_once_and_the_first_goes_on(
+    source, out, monkeypatch, exists, has_locks
+):
     def start_another(size):
-        with pytest.raises(CheckpointError, match="another conversion is writing"):
+        with pytest.raises(CheckpointError, match=f"conversion {'is' if has_locks else 'may be'}"):
             Conversion(str(source), out, Request("bf16")).run(1, pytest.fail)
 
+    def no_locks(*arguments):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    if not has_locks:
+        monkeypatch.setattr(fcntl, "flock", no_locks)
     toy_folder(source, layers=1)
     if exists:
         out.mkdir()

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from blockfp8.backends.cpu import Cpu
+from blockfp8.checkpoint.convert.access import limit_access
 from blockfp8.checkpoint.convert.card import write_card
 from blockfp8.checkpoint.convert.config import WEIGHTS_KEY, skip_list, with_scheme
 from blockfp8.checkpoint.convert.destination import check_destination, staged
@@ -43,7 +44,7 @@ class Conversion:
         files, layout, config, scheme = read_description(model)
         self._entry = transformers_entry(files, layout, config.fields.get(WEIGHTS_KEY))
         self._source = read_checkpoint(files, layout, config, scheme, self._entry)
-        shards = (header.file for header in self._source.headers.values())
+        self._shards = shards = {header.file for header in self._source.headers.values()}
         self._own_files = sorted({config_name(layout), *filter(None, [self._entry]), *shards})
         self._target = target = choose_target(self._source, request)
 
@@ -82,6 +83,8 @@ class Conversion:
             config = with_scheme(source.config, self._scheme)
             text = json.dumps(config, indent=2, ensure_ascii=False) + "\n"
             (folder / config_name(layout)).write_text(text, "utf-8", errors="backslashreplace")
+            if isinstance(self._source.files, Folder):
+                limit_access(folder, self._source.files, self._shards)
         return Outcome(max(errors, default=None), notes)
 
     def _on_disk(self) -> Checkpoint:

@@ -27,15 +27,20 @@ def staged(destination: Path, last: str) -> Iterator[Path]:
     A destination that exists is filled from within, so it keeps its mode, group and file system.
     """
     staging = destination / _STAGING if destination.is_dir() else Path(f"{destination}{_STAGING}")
-    staging.mkdir(parents=True, exist_ok=True)
-    with (staging / "lock").open("w") as lock:
+    staging.mkdir(0o700, parents=True, exist_ok=True)  # until the files have their own modes
+    model = staging / "model"
+    with (staging / "lock").open("a") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise CheckpointError(f"another conversion is writing {destination}") from None
+        except OSError:  # many Lustre and NFS mounts have no locks
+            if model.exists():
+                raise CheckpointError(
+                    f"another conversion may be writing {destination}. If not, delete {staging}."
+                ) from None
         try:
             check_destination(destination)
-            model = staging / "model"
             shutil.rmtree(model, ignore_errors=True)  # of a run that was killed
             model.mkdir()
             yield model

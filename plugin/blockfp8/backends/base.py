@@ -254,3 +254,7 @@ class Backend(ABC):
             codes = pad(codes, (0, extra_columns, 0, extra_rows))
         scales = pad(scales, (0, 0, 0, extra_rows if weight.block[0] == 1 else 0))
         return Packed(codes.contiguous(), scales.contiguous())
+
+    def in_rows(self, packed: Packed) -> Packed:
+        """Undoes the order that `pack` gave the elements. The padding stays."""
+        return packed

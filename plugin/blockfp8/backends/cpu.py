@@ -33,6 +33,9 @@ class Cpu(Backend):
     def pack(self, weight: Quantized) -> Packed:
         return _INTO_PANELS[format_of(weight.block)](super().pack(weight))
 
+    def in_rows(self, packed: Packed) -> Packed:
+        return _INTO_ROWS[packed.format](packed) if packed.codes.numel() else packed
+
     # Weights arrive in the host's memory, so only this backend has kernels for any block size.
 
     @staticmethod
@@ -70,6 +73,14 @@ def _fp8_panels(packed: Packed) -> Packed:
     return Packed(ordered.view(torch.uint8).view(codes.shape), scales)
 
 
+def _fp8_rows(packed: Packed) -> Packed:
+    codes, scales = packed
+    *stack, rows, columns = codes.shape
+    pairs = codes.view(torch.int16).view(*stack, STREAMS, rows // PANEL, columns // 2, -1)
+    ordered = pairs.transpose(-2, -1).transpose(-4, -3).flatten()
+    return Packed(ordered.view(torch.uint8).view(codes.shape), scales)
+
+
 def _q3k_panels(packed: Packed) -> Packed:
     def interleave(rows: Tensor, word: torch.dtype) -> Tensor:
         if not rows.numel():
@@ -80,7 +91,17 @@ def _q3k_panels(packed: Packed) -> Packed:
     return Packed(interleave(packed.codes, torch.int32), interleave(packed.scales, torch.int16))
 
 
+def _q3k_rows(packed: Packed) -> Packed:
+    def separate(panels: Tensor, word: torch.dtype) -> Tensor:
+        words = panels.view(word)
+        words = words.view(*words.shape[:-2], -1, words.shape[-1], PANEL)
+        return words.mT.flatten().view(panels.dtype).view(panels.shape)
+
+    return Packed(separate(packed.codes, torch.int32), separate(packed.scales, torch.int16))
+
+
 _INTO_PANELS = {fp8.FORMAT: _fp8_panels, q3k.FORMAT: _q3k_panels}
+_INTO_ROWS = {fp8.FORMAT: _fp8_rows, q3k.FORMAT: _q3k_rows}
 
 
 def _blocks(weight: FP8Tensor) -> tuple[Tensor | int, ...]:

@@ -10,7 +10,7 @@ from blockfp8.formats.fp8 import GATE_ACTIVATIONS, GROUP, REAL_DTYPES, ceil_div,
 from blockfp8.ops.arguments import check_input, check_weight
 from blockfp8.ops.inference import without_gradient
 from blockfp8.ops.layer import PackedLayer
-from blockfp8.ops.unpacking import cut_out
+from blockfp8.ops.packing import cut_out
 
 # The most scratch memory that a call takes. Longer batches run in chunks.
 SCRATCH_BYTES = 1 << 30

@@ -14,7 +14,6 @@ from blockfp8.formats.fp8 import REAL_DTYPES, FP8Tensor, check_tensor
 from blockfp8.formats.q3k import Q3KTensor
 from blockfp8.ops.arguments import check_weight
 from blockfp8.ops.packing import regrid
-from blockfp8.ops.unpacking import in_rows
 
 SCALE_SUFFIX = "_scale_inv"  # as in DeepSeek's checkpoints
 
@@ -50,7 +49,7 @@ class PackedLayer(nn.Module, ABC):
 
     def _unpack(self) -> dict[str, Quantized]:
         backend = next(iter(self._backends.values()))  # all of them have one packing
-        return self._split([in_rows(backend, packed) for packed in self._packed])
+        return self._split([backend.in_rows(packed) for packed in self._packed])
 
     def _stored(self) -> dict[str, Tensor]:
         tensors: dict[str, Tensor] = {}

@@ -9,8 +9,7 @@ from blockfp8.formats.fp8 import REAL_DTYPES, check_tensor
 from blockfp8.ops.arguments import check_input, check_weight
 from blockfp8.ops.inference import without_gradient
 from blockfp8.ops.layer import PackedLayer
-from blockfp8.ops.packing import Placement
-from blockfp8.ops.unpacking import cut_out
+from blockfp8.ops.packing import Placement, cut_out
 
 
 class Linear(PackedLayer):

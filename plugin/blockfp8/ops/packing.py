@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from blockfp8.backends.base import Backend
-from blockfp8.formats import Quantized
-from blockfp8.formats.fp8 import FP8, GROUP, WEIGHT_BLOCK, Block, FP8Tensor
+from blockfp8.backends.base import Backend, Packed
+from blockfp8.formats import Quantized, format_of
+from blockfp8.formats.fp8 import FP8, GROUP, WEIGHT_BLOCK, Block, FP8Tensor, ceil_div, grid_shape
 from blockfp8.formats.grid import cover, kernel_block, repeat_scales, stack_rows
 
 
@@ -92,3 +92,15 @@ def regrid(weight: Quantized) -> Quantized:
     block = kernel_block([weight.block])
     scales = repeat_scales(weight.scales, weight.values.shape, weight.block, block)
     return FP8Tensor(weight.values, scales, block)
+
+
+def cut_out(rows: Packed, shape: tuple[int, ...], block: Block) -> Quantized:
+    """A copy of the weight that `rows` begin with, in the blocks that it had before `regrid`."""
+    format, grid = format_of(block), grid_shape(shape, block)
+    code_bytes = ceil_div(shape[-1] * format.code_bytes, format.columns)
+    codes, scales = (
+        rows.codes[..., : shape[-2], :code_bytes],
+        rows.scales[..., : grid[-2], : grid[-1]],
+    )
+    layout = torch.contiguous_format
+    return format.join(codes.clone(memory_format=layout), scales.clone(memory_format=layout), block)

@@ -102,6 +102,12 @@ def test_copies_and_pickles_are_whole_and_independent(kind, form):
     assert all(torch.equal(each(*inputs), want) for each in copies)
 
 
+def test_a_pickle_of_the_packing_is_refused_by_name(monkeypatch):
+    monkeypatch.setattr(blockfp8.Linear, "__getstate__", nn.Module.__getstate__)
+    with pytest.raises(pickle.UnpicklingError, match="Linear was pickled by an earlier"):
+        pickle.loads(pickle.dumps(build("linear")[0]))
+
+
 @each_kind
 @pytest.mark.parametrize("form", ["(128, 128)", "q3k"])
 def test_it_moves_between_devices(kind, form):

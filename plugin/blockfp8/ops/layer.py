@@ -1,5 +1,6 @@
 """What makes a layer with packed weights behave as any other `nn.Module`."""
 
+import pickle
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Any, Self
@@ -136,6 +137,11 @@ class PackedLayer(nn.Module, ABC):
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        if "stored" not in state:
+            raise pickle.UnpicklingError(
+                f"this {type(self).__name__} was pickled by an earlier blockfp8, in one backend's "
+                "packing. Build it again from its weights."
+            )
         stored = {name: data.view(dtype) for name, (data, dtype) in state.pop("stored").items()}
         super().__setstate__(state)
         self._pack(self._from_stored(stored))

@@ -12,6 +12,7 @@ from blockfp8.checkpoint.roles import is_embedding_or_head, is_linear_layer, may
         "language_model.model.layers.0.self_attn.qkv_proj",
         "model.layers.0.mlp.activity_proj",
         "backbone.layers.0.mixer.qkv_proj",
+        "backbone.layers.0.mixer.in_proj",
     ],
 )
 def test_the_language_models_layers_are_quantized_at_load(module):
@@ -23,7 +24,7 @@ def test_the_language_models_layers_are_quantized_at_load(module):
     [
         "score",
         "classifier.dense",
-        "backbone.layers.0.mixer.in_proj",
+        "backbone.layers.0.mixer.dt_proj",
         "backbone.layers.0.mixer.conv1d",
         "model.layers.0.mlp.gate",
         "model.layers.0.feed_forward.router",

@@ -15,8 +15,7 @@ _IMAGE_OR_SOUND = re.compile(
 _IN_A_LAYER = re.compile(r"(^|\.)\d+\.")
 # Matrices that are no linear layer, or that vLLM's models read without the quantization method.
 _READ_DIRECTLY = re.compile(
-    r"(norm\w*|_emb|\.(eh_proj|weights_proj|in_proj_(a|b|ba)|conv1d)"
-    r"|\.(mixer|mamba)\.(in|out|x|dt)_proj)$"
+    r"(norm\w*|_emb|\.(eh_proj|weights_proj|in_proj_(a|b|ba)|conv1d|(mixer|mamba)\.(x|dt)_proj))$"
 )
 _BY_COLUMN = {
     *("o_proj", "out_proj", "wo", "dense"),

@@ -14,6 +14,7 @@ from vllm.model_executor.layers.quantization.base_config import (
 from blockfp8.checkpoint.dialects import read_scheme
 from blockfp8.checkpoint.errors import NoHeaders
 from blockfp8.checkpoint.files import find_files
+from blockfp8.checkpoint.mamba import vllms_name
 from blockfp8.checkpoint.model import ModelConfig, read_checkpoint
 from blockfp8.checkpoint.names import NameList
 from blockfp8.checkpoint.plan import Plan
@@ -77,6 +78,7 @@ class BlockFp8Config(QuantizationConfig):
         weights = self._read_weights(model_name, revision, config)
         check_servable(weights, config)
         self.plan = Plan(weights, self.scheme)
+        self.plan.add_aliases(partial(vllms_name, config))
         self._quantize_updates = UpdateQuantizer(weights, Source(self.scheme).pow2)
         if self.scheme and (note := self.scheme.activations_note):
             logger.info("blockfp8: %s", note)

@@ -54,7 +54,7 @@ class Conversion:
         self._scheme = target.scheme
         if target.scheme:
             check_servable(written, config)
-            self._scheme = replace(target.scheme, skipped=skip_list(written, target.scheme))
+            self._scheme = replace(target.scheme, skipped=skip_list(written, target.scheme, config))
         self.notes = target.notes
         counts = Counter(map(_format_name, written)).most_common()
         self.contents = ", ".join(f"{count} in {name}" for name, count in counts)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from blockfp8.checkpoint.mamba import vllms_name
 from blockfp8.checkpoint.model import QUANTIZATION_KEYS, ModelConfig
 from blockfp8.checkpoint.roles import TIED_HEAD, tower_of
 from blockfp8.checkpoint.scheme import VERSION, Activations, Scheme
@@ -37,10 +38,11 @@ def is_same_model(one: ModelConfig, other: ModelConfig) -> bool:
     return with_scheme(one, None) == with_scheme(other, None)
 
 
-def skip_list(weights: Collection[Weight], scheme: Scheme) -> tuple[str, ...]:
+def skip_list(weights: Collection[Weight], scheme: Scheme, config: ModelConfig) -> tuple[str, ...]:
     unquantized = [weight for weight in weights if not weight.block]
     names = {weight.name.removesuffix(".weight") for weight in unquantized}
     names |= {weight.module for weight in unquantized}
+    names |= {vllms_name(config, name) for name in names}
     towers = set(filter(None, map(tower_of, names)))
     if towers and scheme.dialect == "compressed-tensors":
         # That library matches transformers' names, which in these models are not the stored ones.

@@ -9,6 +9,7 @@ from typing import Literal
 from blockfp8.checkpoint.choice import choose_weights, named_weights
 from blockfp8.checkpoint.convert.readers import misread_weights
 from blockfp8.checkpoint.errors import CheckpointError
+from blockfp8.checkpoint.mamba import has_loader_of_its_own
 from blockfp8.checkpoint.model import Checkpoint
 from blockfp8.checkpoint.roles import TIED_HEAD, is_linear_layer
 from blockfp8.checkpoint.scheme import BLOCK_NAMES, Activations, Scheme
@@ -66,6 +67,7 @@ def choose_target(source: Checkpoint, request: Request) -> Target:
 
     weights = source.weights.values()
     chosen = [weight for weight in weights if weight.block]
+    spared: dict[str, str] = {}
     if source.scheme and chosen:
         ignored = named_weights(weights, request.ignore, "--ignore", others=[TIED_HEAD])
         for weight in chosen:
@@ -74,13 +76,17 @@ def choose_target(source: Checkpoint, request: Request) -> Target:
         scheme = _same_values(source, source.scheme, request)
     else:
         _check_stacks(source)
-        if not (chosen := choose_weights(source, request.ignore)):
+        chosen = choose_weights(source, request.ignore)
+        cause = "could not be loaded on every number of ranks"
+        spared = {weight.name: cause for weight in chosen if has_loader_of_its_own(weight.module)}
+        if not (chosen := [weight for weight in chosen if weight.name not in spared]):
             raise CheckpointError("there is no linear layer or expert to quantize")
         block = request.block or WEIGHT_BLOCK
         activations: Activations = "1x128" if block == WEIGHT_BLOCK else "per-token"
         scheme = Scheme(request.pow2, (), (block,), activations, dialect=request.format)
     finish = _with_q3k if request.format == "q3k" else _with_a_true_label
-    return finish(source, request, scheme, chosen)
+    target = finish(source, request, scheme, chosen)
+    return replace(target, notes=(*target.notes, *_stay_unquantized(spared)))
 
 
 def spellings(source: Checkpoint, dialect: str) -> tuple[str, str]:
@@ -111,8 +117,7 @@ def _with_a_true_label(
         notes = [f"--format fp8 has no word for unquantized activations. {_ONLY_OURS}"]
     elif is_small and not any(weight.block for weight in spared):
         blocks = {name: block for name, block in blocks.items() if name not in misread}
-        notes = [f"{cause}. They stay unquantized." for cause in _summarize(misread)]
-        return Target(scheme, blocks, tuple(notes))
+        return Target(scheme, blocks, _stay_unquantized(misread))
     else:
         notes = [f"{_summarize(misread)[0]}. {_ONLY_OURS}"]
 
@@ -154,13 +159,12 @@ def _with_q3k(source: Checkpoint, request: Request, scheme: Scheme, chosen: list
             blocks[weight.name] = q3k.BLOCK
         elif weight.name in able:
             unfit[weight.name] = "run in one kernel with a weight that is not Q3_K"
-    reordered = _summarize(dict.fromkeys(sorted(moved), "are reordered by vLLM"))
+    reordered = dict.fromkeys(sorted(moved), "are reordered by vLLM")
     if q3k.BLOCK not in blocks.values():
-        causes = "".join(f"; {cause}" for cause in [*_summarize(unfit), *reordered])
+        causes = "".join(f"; {cause}" for cause in _summarize(unfit | reordered))
         raise CheckpointError(f"no layer is left for Q3_K{causes}. --format fp8 takes any layer.")
     notes = [f"{cause}. They stay FP8." for cause in _summarize(unfit)]
-    notes += [f"{cause}. They stay unquantized." for cause in reordered]
-    return Target(scheme, blocks, tuple(notes))
+    return Target(scheme, blocks, (*notes, *_stay_unquantized(reordered)))
 
 
 def _unfit_for_q3k(weight: Weight, source: Checkpoint) -> str | None:
@@ -176,6 +180,10 @@ def _is_moved(weight: Weight, block: Block, source: Checkpoint) -> bool:
     """Whether vLLM would part it from its scales, as our own folders name them."""
     scale = f".{spellings(source, 'blockfp8')[0]}"
     return is_rearranged(weight._replace(scale=scale), block, source.config)
+
+
+def _stay_unquantized(causes: Mapping[str, str]) -> tuple[str, ...]:
+    return tuple(f"{cause}. They stay unquantized." for cause in _summarize(causes))
 
 
 def _summarize(causes: Mapping[str, str]) -> list[str]:

@@ -1,14 +1,23 @@
 """What `convert` writes is served by us and read by others; what `inspect` foresees is so."""
 
+import shutil
+
 import pytest
 import torch
 
 from blockfp8.checkpoint.convert import Conversion
-from blockfp8.checkpoint.convert.readers import READ_EXPERT_BY_EXPERT
+from blockfp8.checkpoint.convert.readers import READ_EXPERT_BY_EXPERT, READ_ONLY_AS_STACKS
 from blockfp8.checkpoint.convert.target import Request
 from blockfp8.checkpoint.inspection import inspect_model
 from tests import oracle
-from tests.checkpoint.forms import FORMS, is_projection, quantize_folder, read_config, read_tensors
+from tests.checkpoint.forms import (
+    FORMS,
+    edit_config,
+    is_projection,
+    quantize_folder,
+    read_config,
+    read_tensors,
+)
 from tests.engine import VOCABULARY
 from tests.serving.models import dequantized_model, moe_model, random_model, simulate
 from tests.serving.served import assert_same_model, ours, weight_bytes
@@ -168,6 +177,27 @@ def test_transformers_joins_the_experts_of_the_models_that_we_say():
     for model_type in READ_EXPERT_BY_EXPERT:
         sources = [each.source_patterns for each in get_checkpoint_conversion_mapping(model_type)]
         assert "mlp.experts.*.gate_proj.weight" in str(sources), model_type
+    for model_type in READ_ONLY_AS_STACKS:
+        sources = [each.source_patterns for each in get_checkpoint_conversion_mapping(model_type)]
+        assert "experts.*" not in str(sources), model_type
+
+
+def test_transformers_refuses_granites_experts_once_they_are_apart(tmp_path):
+    random_model("granitemoe", **WHOLE_BLOCKS | GRANITE).save_pretrained(tmp_path)
+    edit_config(tmp_path, model_type="granitemoehybrid")  # whose experts are always taken apart
+    apart = convert(tmp_path, "fp8")
+    edit_config(apart, model_type="granitemoe")
+    with pytest.raises(ValueError, match="reads this model's experts only as stacks"):
+        loss(convert(apart, "bf16"))
+    shutil.rmtree(apart / "out")
+    with pytest.raises(ValueError, match="only vLLM with the blockfp8 plugin"):
+        loss(convert(apart, "fp8"))
+
+
+def test_a_router_that_transformers_renames_is_spared(tmp_path):
+    random_model("phimoe", **WHOLE_BLOCKS | GRANITE).bfloat16().save_pretrained(tmp_path)
+    out = convert(tmp_path, "compressed-tensors", (-1, -1))
+    assert loss(out) == pytest.approx(loss(tmp_path), rel=0.03)
 
 
 def test_gpt2_is_served_with_one_scale_a_tensor(tmp_path):

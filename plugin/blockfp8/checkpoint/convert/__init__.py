@@ -12,8 +12,9 @@ from typing import NamedTuple
 from blockfp8.backends.cpu import Cpu
 from blockfp8.checkpoint.convert.access import limit_access
 from blockfp8.checkpoint.convert.card import write_card
-from blockfp8.checkpoint.convert.config import WEIGHTS_KEY, skip_list, with_scheme
+from blockfp8.checkpoint.convert.config import ONLY_AS_STACKS, WEIGHTS_KEY, skip_list, with_scheme
 from blockfp8.checkpoint.convert.destination import check_destination, staged
+from blockfp8.checkpoint.convert.readers import needs_a_stack
 from blockfp8.checkpoint.convert.side_files import carry_over
 from blockfp8.checkpoint.convert.steps import RoundingError, plan_steps
 from blockfp8.checkpoint.convert.target import Request, choose_target
@@ -55,6 +56,9 @@ class Conversion:
         if target.scheme:
             check_servable(written, config)
             self._scheme = replace(target.scheme, skipped=skip_list(written, target.scheme, config))
+        self._config = with_scheme(config, self._scheme)
+        if any(needs_a_stack(weight, config) for weight in written):
+            self._config.setdefault(WEIGHTS_KEY, ONLY_AS_STACKS)
         self.notes = target.notes
         counts = Counter(map(_format_name, written)).most_common()
         self.contents = ", ".join(f"{count} in {name}" for name, count in counts)
@@ -80,8 +84,7 @@ class Conversion:
             for name in self._own_files:
                 source.files.require_unchanged(name)
             # Last, so that even the staging folder is no model until it is whole.
-            config = with_scheme(source.config, self._scheme)
-            text = json.dumps(config, indent=2, ensure_ascii=False) + "\n"
+            text = json.dumps(self._config, indent=2, ensure_ascii=False) + "\n"
             (folder / config_name(layout)).write_text(text, "utf-8", errors="backslashreplace")
             if isinstance(self._source.files, Folder):
                 limit_access(folder, self._source.files, self._shards)

@@ -17,6 +17,7 @@ _OLD_LANGUAGE_MODEL = re.compile(r"^(language_model\.model\.|model\.(?=layers\.)
 # stop at this key, which should name a file, and prints the value.
 WEIGHTS_KEY = "transformers_weights"
 _NOT_FOR_TRANSFORMERS = "none, since only vLLM with the blockfp8 plugin reads this model"
+ONLY_AS_STACKS = "none, since transformers reads this model's experts only as stacks"
 
 
 def with_scheme(source: ModelConfig, scheme: Scheme | None) -> dict[str, Any]:
@@ -43,6 +44,8 @@ def skip_list(weights: Collection[Weight], scheme: Scheme, config: ModelConfig) 
     names = {weight.name.removesuffix(".weight") for weight in unquantized}
     names |= {weight.module for weight in unquantized}
     names |= {vllms_name(config, name) for name in names}
+    # transformers renames Phi-MoE's router, which is a linear layer there.
+    names |= {name.replace(".block_sparse_moe.gate", ".mlp.router") for name in names}
     towers = set(filter(None, map(tower_of, names)))
     if towers and scheme.dialect == "compressed-tensors":
         # That library matches transformers' names, which in these models are not the stored ones.

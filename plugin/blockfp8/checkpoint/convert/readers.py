@@ -5,7 +5,7 @@ transformers has two ways to load FP8, on a GPU and dequantized, and a layer mus
 
 from collections.abc import Mapping
 
-from blockfp8.checkpoint.model import Checkpoint
+from blockfp8.checkpoint.model import Checkpoint, ModelConfig
 from blockfp8.checkpoint.roles import fused_with
 from blockfp8.checkpoint.servable import is_rearranged
 from blockfp8.checkpoint.weights import Weight
@@ -17,6 +17,8 @@ READ_EXPERT_BY_EXPERT = {
     *("deepseek_v2", "deepseek_v3", "deepseek_v32", "glm4_moe", "glm4_moe_lite", "glm4v_moe"),
     *("glm_moe_dsa", "olmoe", "qwen2_moe", "qwen3_moe", "qwen3_next", "qwen3_5_moe_text"),
 }
+# It leaves these models' experts random if each has tensors of its own, as `convert` may give them.
+READ_ONLY_AS_STACKS = {"granitemoe", "granitemoeshared", "granitemoehybrid", "qwen3_vl_moe"}
 # Their layers are of classes that transformers does not replace with its FP8 ones.
 _NOT_LINEAR = {"gpt2", "falcon"}
 
@@ -39,12 +41,18 @@ def misread_weights(
     return causes
 
 
+def needs_a_stack(weight: Weight, config: ModelConfig) -> bool:
+    return weight.is_expert and not weight.is_stack and config.model_type in READ_ONLY_AS_STACKS
+
+
 def _cause(weight: Weight, block: Block, dialect: str, source: Checkpoint) -> str | None:
     config = source.config
     if config.model_type in _NOT_LINEAR:
         return "are not plain linear layers in transformers"
     if is_rearranged(weight, block, config):
         return "are reordered by vLLM without their scales"
+    if needs_a_stack(weight, config):
+        return "are single experts, which transformers reads only as stacks"
     if weight.is_stack:
         is_known = {config.model_type, str(config.text.get("model_type"))} & READ_EXPERT_BY_EXPERT
         if weight.block or not is_known:

@@ -253,10 +253,13 @@ def test_experts_that_cannot_run_are_refused_here_as_by_inspect(source, out, sha
     convert(source, out, "fp8", "--ignore", "experts")
 
 
-def test_experts_in_an_unknown_layout_are_not_passed_over(source, out):
+@pytest.mark.parametrize(("name", "shape"), [("fc1.weight", (2, 4, 4)), ("mlp.w1", (8, 4))])
+def test_experts_in_an_unknown_layout_are_passed_over_only_if_named(source, out, name, shape):
     toy_folder(source)
-    edit_tensors(source, {f"{EXPERTS}.fc1.weight": torch.ones(2, 4, 4)})
-    assert "fc1.weight holds experts in a layout" in refusal(source, out, "fp8")
+    edit_tensors(source, {f"{EXPERTS}.{name}": torch.ones(shape)})
+    assert f"{name} holds experts in a layout" in refusal(source, out, "fp8")
+    convert(source, out, "fp8", "--ignore", "experts")
+    assert torch.equal(read_tensors(out)[f"{EXPERTS}.{name}"], torch.ones(shape))
 
 
 def test_a_bf16_deepseek_v4_is_not_sent_to_its_bf16_model(source, out):

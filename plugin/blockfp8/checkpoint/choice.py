@@ -9,9 +9,12 @@ from blockfp8.checkpoint.servable import check_experts
 from blockfp8.checkpoint.weights import Weight
 
 
-def choose_weights(source: Checkpoint, ignore: Sequence[str] = ()) -> list[Weight]:
+def choose_weights(
+    source: Checkpoint, ignore: Sequence[str] = (), others: Sequence[str] = ()
+) -> list[Weight]:
+    """`others` are tensors that are no weights, and that `ignore` may name all the same."""
     weights = source.weights.values()
-    ignored = named_weights(weights, ignore, "--ignore", others=[TIED_HEAD])
+    ignored = named_weights(weights, ignore, "--ignore", [TIED_HEAD, *others])
     chosen = [
         weight
         for weight in weights

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -11,11 +11,12 @@ from blockfp8.checkpoint.convert.readers import misread_weights
 from blockfp8.checkpoint.errors import CheckpointError
 from blockfp8.checkpoint.mamba import has_loader_of_its_own
 from blockfp8.checkpoint.model import Checkpoint
+from blockfp8.checkpoint.names import NameList
 from blockfp8.checkpoint.roles import TIED_HEAD, is_linear_layer
 from blockfp8.checkpoint.scheme import BLOCK_NAMES, Activations, Scheme
 from blockfp8.checkpoint.servable import is_rearranged
 from blockfp8.checkpoint.shards import MISTRAL
-from blockfp8.checkpoint.weights import Weight
+from blockfp8.checkpoint.weights import REAL_NAMES, Weight
 from blockfp8.formats import q3k
 from blockfp8.formats.fp8 import (
     ACTIVATION_BLOCK,
@@ -75,8 +76,7 @@ def choose_target(source: Checkpoint, request: Request) -> Target:
                 raise _would_round_again("--ignore", weight.name)
         scheme = _same_values(source, source.scheme, request)
     else:
-        _check_stacks(source)
-        chosen = choose_weights(source, request.ignore)
+        chosen = choose_weights(source, request.ignore, _unknown_experts(source, request.ignore))
         cause = "could not be loaded on every number of ranks"
         spared = {weight.name: cause for weight in chosen if has_loader_of_its_own(weight.module)}
         if not (chosen := [weight for weight in chosen if weight.name not in spared]):
@@ -95,14 +95,23 @@ def spellings(source: Checkpoint, dialect: str) -> tuple[str, str]:
     return _SPELLINGS.get(MISTRAL if source.layout == MISTRAL else dialect, deepseeks)
 
 
-def _check_stacks(source: Checkpoint) -> None:
-    """Experts in an unknown layout would be passed over, and they are most of a model."""
-    for name, header in source.headers.items():
-        if len(header.shape) == 3 and name not in source.weights and _EXPERTS_WEIGHT.search(name):
+def _unknown_experts(source: Checkpoint, ignore: Sequence[str]) -> list[str]:
+    """Those in a layout that would be passed over. They are most of a model, so must be named."""
+    unknown = [
+        name
+        for name, header in source.headers.items()
+        if header.shape[1:] and header.dtype in REAL_NAMES and name not in source.weights
+        if _EXPERTS_WEIGHT.search(name)
+    ]
+    ignored = NameList(ignore)
+    for name in unknown:
+        if name not in ignored:
             raise CheckpointError(
                 f"{name} holds experts in a layout that convert does not know. Serve the model "
-                "as it is with --quantization blockfp8, which quantizes it as it loads."
+                "as it is with --quantization blockfp8, which quantizes it as it loads. To "
+                "convert only the other layers, name the experts in --ignore."
             )
+    return unknown
 
 
 def _with_a_true_label(

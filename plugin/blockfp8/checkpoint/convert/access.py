@@ -24,5 +24,5 @@ def limit_access(copy: Path, source: Folder, weights: Collection[str]) -> None:
                 allowed &= of_weights  # its namesake may be another form of them
             mode = stat.S_IMODE(path.stat().st_mode)
             if denied := mode & ~allowed & (stat.S_IRWXG | stat.S_IRWXO):
-                with suppress(PermissionError):  # where, as on FAT, the mount sets all modes
+                with suppress(OSError):  # on FAT or a bucket, the mount sets all modes
                     path.chmod(mode & ~denied)

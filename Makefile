@@ -34,6 +34,9 @@ endef
 .PHONY: serve serve-simulated install cuda lint format test test-fast test-long sanitize
 .PHONY: gsm8k bench-serve load gpu-report llama-cpp
 
+# Else, on Ctrl-C, vLLM kills a GPU's engine the moment that it has asked it to stop.
+serve serve-simulated: export VLLM_WORKER_SHUTDOWN_TIMEOUT_SECONDS ?= 30
+
 serve: $(KERNELS)
 	.venv/bin/vllm serve $(MODEL) --quantization blockfp8 --host 127.0.0.1 $(ARGS)
 

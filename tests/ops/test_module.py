@@ -1,6 +1,7 @@
 """`Linear` and `Experts` do what any `nn.Module` does."""
 
 import copy
+import gzip
 import io
 import pickle
 from functools import partial
@@ -14,6 +15,7 @@ import blockfp8
 from blockfp8.backends.selection import local_devices
 from tests import oracle
 from tests.experts import batch
+from tests.paths import DATA
 from tests.targets import same_bits
 
 QUANTIZERS = {
@@ -102,10 +104,15 @@ def test_copies_and_pickles_are_whole_and_independent(kind, form):
     assert all(torch.equal(each(*inputs), want) for each in copies)
 
 
-def test_a_pickle_of_the_packing_is_refused_by_name(monkeypatch):
-    monkeypatch.setattr(blockfp8.Linear, "__getstate__", nn.Module.__getstate__)
-    with pytest.raises(pickle.UnpicklingError, match="Linear was pickled by an earlier"):
-        pickle.loads(pickle.dumps(build("linear")[0]))
+def test_layers_that_the_first_release_pickled_still_load():
+    """It saved tiny random layers in each kind of block, each with inputs and its own answer."""
+    with gzip.open(DATA / "layers-0.1.0.pt.gz") as file:
+        cases = torch.load(io.BytesIO(file.read()), weights_only=False)
+    assert {type(layer) for layer, _, _ in cases} == {blockfp8.Linear, blockfp8.Experts}
+    for layer, inputs, answer in cases:
+        for each in layer, copy.deepcopy(layer):
+            torch.testing.assert_close(each(*inputs), answer)
+    assert list(cases[0][0].state_dict()) == ["weight", "weight_scale_inv", "bias"]
 
 
 @each_kind

@@ -1,6 +1,5 @@
 """What makes a layer with packed weights behave as any other `nn.Module`."""
 
-import pickle
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Any, Self
@@ -14,6 +13,7 @@ from blockfp8.formats import Quantized
 from blockfp8.formats.fp8 import REAL_DTYPES, FP8Tensor, check_tensor
 from blockfp8.formats.q3k import Q3KTensor
 from blockfp8.ops.arguments import check_weight
+from blockfp8.ops.migration import migrate_packed_state
 from blockfp8.ops.packing import regrid
 
 SCALE_SUFFIX = "_scale_inv"  # as in DeepSeek's checkpoints
@@ -138,10 +138,9 @@ class PackedLayer(nn.Module, ABC):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "stored" not in state:
-            raise pickle.UnpicklingError(
-                f"this {type(self).__name__} was pickled by an earlier blockfp8, in one backend's "
-                "packing. Build it again from its weights."
-            )
+            super().__setstate__(migrate_packed_state(state))
+            self._pack(self._unpack())
+            return
         stored = {name: data.view(dtype) for name, (data, dtype) in state.pop("stored").items()}
         super().__setstate__(state)
         self._pack(self._from_stored(stored))

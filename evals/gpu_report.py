@@ -10,6 +10,7 @@ import sys
 import time
 from argparse import ArgumentParser
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -58,7 +59,9 @@ def run_command(name: str, deadline: float) -> Step:
         file = Path(folder, "report.json")
         command = [sys.executable, "-m", "blockfp8", name, "--json", str(file)]
         step, output = run_step(command, deadline)
-        report = json.loads(file.read_text()) if file.exists() else {}
+        report = {}
+        with suppress(FileNotFoundError, json.JSONDecodeError):  # if it was ended as it wrote
+            report = json.loads(file.read_text())
     print(output, flush=True)
     return step | {key: value for key, value in report.items() if key != "machine"}
 

@@ -3,9 +3,11 @@
 import ctypes
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from blockfp8.backends.cutlass import Cutlass
 from tests.paths import NATIVE_TEST_BUILD
 
 pytestmark = pytest.mark.slow  # they need the libraries that `make test` builds
@@ -72,3 +74,9 @@ def test_batch_invariance_takes_one_kernel_that_never_splits(table, gpu, n, k):
     [dense] = {table.chosen_dense(*gpu, True, tokens, n, k) for tokens in batches}
     assert table.gemm_name(dense) != b"stream-k"
     assert len({table.chosen_grouped(*gpu, True, routes, 8) for routes in batches}) == 1
+
+
+@pytest.mark.parametrize("capability", [(8, 9), (11, 0), (13, 0)])
+def test_other_gpus_are_declined(monkeypatch, capability):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    assert "for Hopper and Blackwell" in Cutlass().unsupported(torch.device("cuda"))

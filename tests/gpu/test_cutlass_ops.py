@@ -10,15 +10,9 @@ from tests.experts import batch, stacks, want
 from tests.targets import same_bits
 
 CUTLASS, GPU = BACKENDS["cutlass"], torch.device("cuda")
-IS_SUPPORTED = torch.cuda.get_device_capability()[0] in (9, 10, 12)
-supported = pytest.mark.skipif(not IS_SUPPORTED, reason="it needs Hopper or Blackwell")
+pytestmark = pytest.mark.skipif(bool(CUTLASS.unsupported(GPU)), reason="it is not for this GPU")
 
 
-def test_older_gpus_are_declined():
-    assert ("for Hopper and Blackwell" in str(CUTLASS.unsupported(GPU))) != IS_SUPPORTED
-
-
-@supported
 @pytest.mark.parametrize("pow2", [False, True])
 def test_the_quantizer_keeps_nan_and_infinity(pow2):
     x = torch.ones(4, 128, dtype=torch.bfloat16)
@@ -27,7 +21,6 @@ def test_the_quantizer_keeps_nan_and_infinity(pow2):
     assert scales.isfinite().tolist() == [[True, False, False, True]]
 
 
-@supported
 def test_a_row_so_long_that_each_thread_block_comes_round_again():
     sm_count = torch.cuda.get_device_properties(GPU).multi_processor_count
     x = oracle.uneven(1, 70_001 * sm_count, torch.bfloat16)
@@ -36,7 +29,6 @@ def test_a_row_so_long_that_each_thread_block_comes_round_again():
     assert all(map(same_bits, got, oracle.quantize(x, (1, -1))))
 
 
-@supported
 def test_more_experts_and_routes_than_the_routing_kernel_has_threads():
     few = stacks(2, 128, 128, GPU)
     many = [blockfp8.FP8Tensor(*(t.repeat(520, 1, 1) for t in (w.values, w.scales))) for w in few]
@@ -47,7 +39,6 @@ def test_more_experts_and_routes_than_the_routing_kernel_has_threads():
     assert not got[:-9].any()
 
 
-@supported
 def test_a_weight_that_tma_cannot_read_is_refused():
     x = torch.ones(4, 128, dtype=torch.bfloat16, device=GPU)
     weight = x.new_zeros(129 * 128, dtype=torch.uint8)[8:][: 128 * 128].view(128, 128)

@@ -2,16 +2,18 @@
 
 import re
 import sys
+from dataclasses import dataclass
 
 import pytest
 import torch
 
 import blockfp8
+from blockfp8.backends.selection import BACKENDS
 from blockfp8.measure import vllm_peers
 from blockfp8.measure.timing import Effort
 from tests import oracle
 from tests.experts import batch, stacks, want
-from tests.serving.models import random_model, save_fp8
+from tests.serving.models import moe_model, save_fp8
 from tests.targets import tolerance
 
 GPU, BF16 = torch.device("cuda"), torch.bfloat16
@@ -51,7 +53,7 @@ def test_without_the_flag_it_takes_its_own_platform_and_fp8(tmp_path):
     from vllm import EngineArgs
     from vllm.platforms import current_platform
 
-    save_fp8(random_model("qwen3"), tmp_path)
+    save_fp8(moe_model("qwen3_moe"), tmp_path)
     config = EngineArgs(str(tmp_path), skip_tokenizer_init=True).create_engine_config()
     assert type(config.quant_config).__name__ == "Fp8Config"
     assert type(current_platform).__module__ == "vllm.platforms.cuda"
@@ -68,3 +70,24 @@ def test_benchs_dense_peers_reach_its_kernels(peer, capfd):
         assert re.search(f"no PTX for this card of .*{peer.__name__}", capfd.readouterr().err)
     else:
         assert oracle.error(got, x.double() @ weight.dequantize().cpu().double().T) <= 0.04
+
+
+def test_its_warm_up_runs_equal_jobs_once_and_only_tritons():
+    from vllm.config import VllmConfig
+    from vllm.model_executor.warmup.jit_warmup import JitWarmupRegistry
+
+    from blockfp8.serving.warmup import register_warmup
+
+    @dataclass(frozen=True)
+    class Job:
+        rows: int
+
+        def run(self):
+            ran.append(self.rows)
+
+    ran = []
+    with (registry := JitWarmupRegistry(VllmConfig())).activate():
+        for backend, rows in ("triton", 1), ("triton", 2), ("triton", 1), ("cutlass", 3):
+            register_warmup(BACKENDS[backend], Job(rows))
+    registry.warmup()
+    assert sorted(ran) == [1, 2]

@@ -20,12 +20,12 @@ OF_EVERY_BACKEND = (
 
 @pytest.mark.parametrize(
     ("sm", "backend", "seed"),
-    [(*card, seed) for seed, card in enumerate(CARDS)]
+    [(*card, seed) for seed, card in enumerate(CARDS, 1)]
     + [long(*card, seed) for card in CARDS for seed in (10, 11, 12)],
 )
 def test_every_variant(sm, backend, seed):
     files = "tests/gpu/test_variants.py", "tests/gpu/test_cutlass_ops.py"
-    assert_tests_pass(sm, *files, "-k", f"{backend} or older_gpus", seed=seed)
+    assert_tests_pass(sm, *files, "-k", backend, seed=seed)
 
 
 @pytest.mark.parametrize(
@@ -59,13 +59,16 @@ def test_verify(sm, tmp_path):
     assert passed == {"triton", "cpu", "reference"} | ({"cutlass"} if sm >= 90 else set())
 
 
-def test_stream_k_really_splits_where_it_is_chosen_and_other_kernels_start_early(tmp_path):
-    code = """
+@pytest.mark.parametrize(
+    ("m", "n", "k"), [(1, 2112, 7168), long(128, 2112, 7168), long(64, 7168, 16384)]
+)
+def test_stream_k_really_splits_where_it_is_chosen_and_narrow_starts_early(m, n, k, tmp_path):
+    code = f"""
 import torch
 from blockfp8.backends.cutlass import Cutlass
 Cutlass().load()
-x, weight = (torch.zeros(rows, 7168, device="cuda") for rows in (1, 512))
-operands = x.bfloat16(), weight.byte(), weight[:4, :56].contiguous(), 0, False
+x, weight = (torch.zeros(rows, {k}, dtype=torch.uint8, device="cuda") for rows in ({m}, {n}))
+operands = x.bfloat16(), weight, torch.ones({-(-n // 128)}, {k // 128}, device="cuda"), 0, False
 for variant in "", "narrow":
     torch.cuda.reset_peak_memory_stats()
     Cutlass.ops.linear(*operands, variant)
@@ -75,4 +78,4 @@ for variant in "", "narrow":
     _, chosen, _, narrow = read_trace(tmp_path / "trace")
     assert "StreamK" in chosen.kernel and (chosen.start, narrow.start) == ("-", "early")
     with_partial_sums, without = map(int, output.split())
-    assert with_partial_sums - without >= 4 * (32 * 128 * 4)  # four tiles of float32
+    assert with_partial_sums - without >= 17 * (32 * 128 * 4)  # tiles of float32

@@ -26,7 +26,19 @@ SIZES = (
 ATTENTION = "--attention-backend", "TRITON_ATTN"
 MLA = "--attention-config", '{"backend": "TRITON_MLA", "mla_prefill_backend": "CPU"}'
 SCORED = {"prompt_logprobs": 0, "return_token_ids": True}
-CUTLASS_GEMM, TRITON_GEMM = "^_ZN7cutlass", "^gemm_kernel"
+# Patterns for the names of the dense and the grouped kernels.
+GEMMS = {
+    "cutlass": ("^_ZN7cutlass(?!.*GroupProblemShape)", "GroupProblemShape"),
+    "triton": ("^gemm_kernel", "^grouped_gemm_kernel"),
+}
+CUTLASS_GEMM, TRITON_GEMM = GEMMS["cutlass"][0], GEMMS["triton"][0]
+# vLLM's MLA kernels take only the published sizes of a head.
+MLA_HEAD = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
+# Sizes, flags, and layers: linear, MoE, and those that MLA folds into the attention.
+MOE_MODELS = {
+    "deepseek_v3": (MLA_HEAD | {"head_dim": 64}, MLA, 12, 1, 2),
+    "qwen3_moe": ({}, ATTENTION, 4, 2, 0),
+}
 
 
 @contextmanager
@@ -141,34 +153,32 @@ def test_a_compiled_graph_is_not_taken_for_one_of_another_backend(tmp_path):
         verdict.write_text(json.dumps({"fault": "a wrong result"}))
 
 
-@pytest.mark.parametrize("sm", [90, long(100), long(120)])
-def test_deepseek_v3_on_cutlass(sm, tmp_path):
-    # vLLM's MLA kernels take only the published sizes of a head.
-    head = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
-    save_fp8(moe_model("deepseek_v3", head_dim=64, **head), tmp_path / "model")
-    with tiny(sm, tmp_path, *MLA, "--enforce-eager") as server:
-        assert "12 linear layers on cutlass, 1 MoE layers on cutlass." in server.log
-        # A dense layer, then one with a shared expert. MLA folds kv_b_proj into the attention.
-        launches = launches_of_a_step(server, tmp_path, "QuantizeJob", "GroupProblemShape")
-        assert launches == {"QuantizeJob": 10, "GroupProblemShape": 2}
-        assert_same_model(server, tmp_path)
-
-
-@pytest.mark.parametrize("sm", [80, long(89)])
-def test_qwen3_moe_on_triton_with_nothing_compiled_for_a_request(sm, tmp_path):
+@pytest.mark.parametrize(
+    ("kind", "sm", "backend"),
+    [
+        ("deepseek_v3", 90, "cutlass"),
+        ("qwen3_moe", 80, "triton"),
+        long("deepseek_v3", 100, "cutlass"),
+        long("qwen3_moe", 120, "cutlass"),
+        long("deepseek_v3", 89, "triton"),
+    ],
+)
+def test_experts_with_nothing_of_ours_compiled_for_a_request(kind, sm, backend, tmp_path):
     def compiled():
         kernels = "gemm", "grouped_gemm", "quantize", "activate", "sort_routes", "combine"
         return {file for name in kernels for file in tmp_path.glob(f"triton/*/{name}_kernel.ptx")}
 
-    save_fp8(moe_model("qwen3_moe"), tmp_path / "model")
-    with tiny(sm, tmp_path, *ATTENTION, "--enforce-eager") as server:
-        assert "4 linear layers on triton, 2 MoE layers on triton" in server.log
+    sizes, flags, linear, moe, folded = MOE_MODELS[kind]
+    save_fp8(moe_model(kind, **sizes), tmp_path / "model")
+    with tiny(sm, tmp_path, *flags, "--enforce-eager") as server:
+        assert f"{linear} linear layers on {backend}, {moe} MoE layers on {backend}" in server.log
         at_start = compiled()
-        launches = launches_of_a_step(server, tmp_path, TRITON_GEMM, "^grouped_gemm_kernel")
-        assert launches == {TRITON_GEMM: 4, "^grouped_gemm_kernel": 4}
+        dense, grouped = GEMMS[backend]
+        launches = launches_of_a_step(server, tmp_path, dense, grouped)
+        assert launches == {dense: linear - folded, grouped: 2 * moe}
         assert_same_model(server, tmp_path)
-        assert at_start and compiled() == at_start
-    assert checked_backends(tmp_path) == ["triton"]
+        assert compiled() == at_start and bool(at_start) == (backend == "triton")
+    assert checked_backends(tmp_path) == [backend]
 
 
 @pytest.mark.long

@@ -49,6 +49,7 @@ def test_the_tile_is_right_with_no_fault_planted(seed, tmp_path):
         ("row-too-far", ["outside every allocation"]),
         ("wrong-swizzle", ["of 512 results are wrong"]),
         ("early-reuse", ["changed while wgmma was reading it"]),
+        ("no-product-wait", ["without waiting for its wgmma"]),
         ("sync-in-capture", ["during a capture"]),
         ("unknown-instruction", ["lacks this instruction"]),
         ("unknown-qualifier", ["lacks .xorsign"]),

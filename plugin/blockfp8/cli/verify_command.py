@@ -19,6 +19,8 @@ def run(json_file: Path | None) -> int:
     with console.status("Checking kernels") as status:
         for finding in verify(BACKENDS.values()):
             findings.append(finding)
+            # Each time, so that an interrupted run leaves its part.
+            write_report(json_file, "verify", findings=list(map(asdict, findings)))
             status.update(f"Checked {finding.backend} {finding.variant}")
             errors = finding.errors.values()
             result = ": ".join(filter(None, [finding.status, finding.reason]))
@@ -28,5 +30,4 @@ def run(json_file: Path | None) -> int:
                 Text(result, STYLES[finding.status]),
             )
     console.print(table)
-    write_report(json_file, "verify", findings=[asdict(finding) for finding in findings])
     return int(any(finding.status == "failed" for finding in findings))

@@ -28,6 +28,8 @@ void apply(std::span<const CUlaunchAttribute> attributes, LaunchShape& shape) {
 const char* objection(const Kernel& kernel, const LaunchShape& shape) {
   if (!volume(shape.block) || volume(shape.block) > kernel.max_threads)
     return "a bad number of threads";
+  if (volume(kernel.required_block) && shape.block != kernel.required_block)
+    return "not the block that it requires";
   if (!volume(shape.grid) || shape.grid[1] > 65535 || shape.grid[2] > 65535) return "a bad grid";
   const u64 most_blocks = card().major < 9 ? 1 : kLargestPortableCluster;
   if (!volume(shape.cluster) || volume(shape.cluster) > most_blocks) return "a bad size of cluster";

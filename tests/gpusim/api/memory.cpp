@@ -14,11 +14,12 @@ namespace {
 std::map<u64, size_t>& device_allocations = *new std::map<u64, size_t>;  // outlives every library
 size_t bytes_in_use = 0;
 
-bool is_on_device(const void* pointer) {
+// From the pointer to the end of its allocation, or 0 if it is not on the device.
+size_t device_bytes_at(const void* pointer) {
   const auto after = device_allocations.upper_bound(u64(pointer));
-  if (after == device_allocations.begin()) return false;
+  if (after == device_allocations.begin()) return 0;
   const auto [start, bytes] = *std::prev(after);
-  return u64(pointer) < start + bytes;
+  return u64(pointer) < start + bytes ? start + bytes - u64(pointer) : 0;
 }
 
 }  // namespace
@@ -74,12 +75,16 @@ cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* result, const void* 
   *result = {};
   result->devicePointer = result->hostPointer = const_cast<void*>(pointer);
   if (is_mapped(pointer))
-    result->type = is_on_device(pointer) ? cudaMemoryTypeDevice : cudaMemoryTypeHost;
+    result->type = device_bytes_at(pointer) ? cudaMemoryTypeDevice : cudaMemoryTypeHost;
   return cudaSuccess;
 }
 
 cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind,
                             cudaStream_t stream) {
+  for (const size_t room : {device_bytes_at(to), device_bytes_at(from)}) {
+    if (room && room < bytes)
+      return Status{refuse(cudaErrorInvalidValue, "a copy past an allocation's end")};
+  }
   return Status{submit(stream, [=] { memmove(to, from, bytes); })};
 }
 

@@ -55,6 +55,12 @@ struct Event {
 };
 
 Event& event_of(cudaEvent_t event) { return *reinterpret_cast<Event*>(event); }
+Status wait_for(CUstream stream) {
+  const int error = synchronise(stream);
+  if (!error) forget_unfinished_kernels();
+  return {error};
+}
+
 Graph* graph_of(void* handle) { return static_cast<Graph*>(handle); }
 
 }  // namespace
@@ -70,9 +76,9 @@ cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned, int) {
 }
 cudaError_t cudaStreamDestroy(cudaStream_t) { return cudaSuccess; }
 cudaError_t cudaStreamGetPriority(cudaStream_t, int* priority) { return answer(priority, 0); }
-cudaError_t cudaStreamSynchronize(cudaStream_t stream) { return Status{synchronise(stream)}; }
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) { return wait_for(stream); }
 cudaError_t cudaStreamQuery(cudaStream_t stream) { return Status{synchronise(stream)}; }
-cudaError_t cudaDeviceSynchronize() { return Status{synchronise(nullptr)}; }
+cudaError_t cudaDeviceSynchronize() { return wait_for(nullptr); }
 
 cudaError_t cudaLaunchHostFunc(cudaStream_t stream, cudaHostFn_t function, void* data) {
   return Status{submit(stream, [=] { function(data); })};

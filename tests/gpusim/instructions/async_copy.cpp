@@ -34,8 +34,8 @@ Action arrive_when_landed(const Instruction& in) {
   return each_lane([&in, is_counted = in.has("noinc")](Warp& w, int l) {
     const u32 barrier = w.address(in.operands[0], l);
     if (!is_counted) Mbarrier::at(*w.block, barrier).expect_arrival();
-    w.block->cluster->transfers.push_back([=, &w, issued = ++w.copies[l].committed] {
-      w.copies[l].finish_before(issued);
+    w.block->cluster->transfers.push_back([=, &w, issued = w.copies[l].issued()] {
+      w.copies[l].finish_first(issued);
       Mbarrier::at(*w.block, barrier).arrive();
     });
   });

@@ -57,6 +57,7 @@ struct Box {
 Box box_of(const Instruction& in, const Operand& global, Warp& w, int l) {
   if (!in.has("tensor")) {
     const u32 bytes = w[in.reg(2)][l];
+    require(bytes % kPiece == 0, "a bulk copy moves multiples of 16 bytes");
     return {{.address = w.address(global, l),
              .extents = {bytes},
              .strides = {1},
@@ -77,7 +78,6 @@ struct Delivery {
   bool is_to_pairs = false;  // one of each pair of blocks counts the bytes of both
 
   void start(Cluster& cluster) && {
-    require(data.size() % kPiece == 0, "a bulk copy moves multiples of 16 bytes");
     const auto self = std::make_shared<Delivery>(std::move(*this));
     for (int rank : SetBits{receivers ? receivers : 1u << rank_of(to)}) {
       Block& block = cluster.block_of_rank(rank);
@@ -124,21 +124,25 @@ Action load(const Instruction& in) {
   });
 }
 
-// Shared memory is read only once the store is waited for, so an early overwrite shows.
+// When the store is waited for, its source must still be in place.
 Action store(const Instruction& in) {
   return each_lane([&in](Warp& w, int l) {
     const Box box = box_of(in, in.operands[0], w, l);
-    const u32 from = shared_address(in, in.operands[1], w, l);
     Block& block = *w.block;
+    const auto read = [=, &block, from = shared_address(in, in.operands[1], w, l)] {
+      std::vector<u8> data(box.rows() * box.row_bytes());
+      for (u32 at = 0; at < data.size(); at += kPiece) {
+        memcpy(&data[at], block.shared(swizzled(from + at, box.map.swizzle_bytes), kPiece, kPiece),
+               kPiece);
+      }
+      return data;
+    };
     box.each_row(
         [&](size_t, u64 address, size_t bytes) { block.check_global(address, bytes, kWrite); });
-    w.bulk_copies[l].add([=, &block] {
+    w.bulk_copies[l].add([=, data = read()] {
+      require(read() == data, "a race: shared memory changed while TMA was reading it");
       box.each_row([&](size_t offset, u64 address, size_t bytes) {
-        for (size_t at = 0; at < bytes; at += kPiece) {
-          const u8* piece =
-              block.shared(swizzled(from + offset + at, box.map.swizzle_bytes), kPiece, kPiece);
-          memcpy(reinterpret_cast<u8*>(address + at), piece, std::min<size_t>(kPiece, bytes - at));
-        }
+        memcpy(reinterpret_cast<u8*>(address), &data[offset], bytes);
       });
       ++progress;
     });

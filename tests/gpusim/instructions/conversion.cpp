@@ -25,7 +25,7 @@ struct IntegerType {
   }
   u64 saturate(long double value) const {
     const long double top = ~u64{0} >> (unused_bits + is_signed);
-    value = value != value ? 0 : std::clamp(value, is_signed ? -top - 1 : 0, top);
+    value = std::clamp(value, is_signed ? -top - 1 : 0, top);
     return is_signed ? u64(i64(value)) : u64(value);
   }
 };
@@ -46,7 +46,9 @@ Action from_integer(const Instruction& in, const string& to, IntegerType from) {
 
 Action from_float(const Instruction& in, const string& to, const string& from) {
   if (to == "tf32") {
-    return in.has("rna") ? unary(in, [](u64 a) { return (a + 0x1000) & ~0x1fffull; }) : Action();
+    if (!in.has("rna") || in.has("satfinite")) return {};
+    return unary(
+        in, [](u64 a) { return (std::isnan(as_float(a)) ? 0x7fffffff : a + 0x1000) & ~0x1fffull; });
   }
   double (*to_whole)(double) = nullptr;
   if (in.has("rni")) to_whole = nearbyint;
@@ -59,7 +61,11 @@ Action from_float(const Instruction& in, const string& to, const string& from) {
     return to_whole ? to_whole(value) : value;
   };
   if (is_integer(to)) {
-    return unary(in, [=, result = IntegerType(to)](u64 a) { return result.saturate(read(a)); });
+    const u64 of_nan = from == "f64" || bytes_of(to) == 8 ? u64{1} << (8 * bytes_of(to) - 1) : 0;
+    return unary(in, [=, result = IntegerType(to)](u64 a) {
+      const double value = read(a);
+      return value != value ? result.extend(of_nan) : result.saturate(value);
+    });
   }
 
   const FloatType result(to);

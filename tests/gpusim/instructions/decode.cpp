@@ -13,7 +13,7 @@ namespace {
 using std::string;
 using Decoder = Action (*)(const Instruction&);
 
-// For fences, since every store is visible at once, and for hints, since there are no caches.
+// Every store is visible at once, there are no caches, and a thread has any number of registers.
 Action decode_hint(const Instruction&) { return no_effect; }
 
 Action decode_sleep(const Instruction&) {

@@ -104,7 +104,7 @@ const float* multiply(const Rows& a, Element of_a, const Rows& b, Element of_b) 
 }
 
 void accumulate(Warp& w, const float* product, const std::vector<int>& to,
-                const std::vector<int>* from, bool as_integers) {
+                const std::vector<int>* from, Sums sums) {
   const int columns = 2 * to.size();
   for (size_t i = 0; i < to.size(); ++i) {
     const float* terms = product + 8 * (i / 2 % 2) * columns + 8 * (i / 4) + i % 2;
@@ -112,7 +112,12 @@ void accumulate(Warp& w, const float* product, const std::vector<int>& to,
     u64* after = w[to[i]];
     for (int l = 0; l < kWarpSize; ++l) {
       const float term = terms[l / 4 * columns + l % 4 * 2];
-      after[l] = as_integers ? before[l] + i64(term) : bits_of(as_float(before[l]) + term);
+      if (sums == kFloats) {
+        after[l] = bits_of(as_float(before[l]) + term);
+      } else {
+        const i64 sum = i64{int(before[l])} + i64(term);
+        after[l] = sums == kSaturatingIntegers ? std::clamp<i64>(sum, INT32_MIN, INT32_MAX) : sum;
+      }
     }
   }
 }

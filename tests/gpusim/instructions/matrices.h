@@ -40,8 +40,10 @@ Rows read_fragment(Warp& w, const std::vector<int>& regs, int rows);
 // a @ b^T in float32, row by row. It lasts until the next call.
 const float* multiply(const Rows& a, Element of_a, const Rows& b, Element of_b);
 
+enum Sums { kFloats, kWrappingIntegers, kSaturatingIntegers };
+
 // Writes `from` plus a product of 16 rows to `to`. With no `from`, the product alone.
 void accumulate(Warp& w, const float* product, const std::vector<int>& to,
-                const std::vector<int>* from, bool as_integers);
+                const std::vector<int>* from, Sums sums);
 
 }  // namespace gpusim

@@ -13,9 +13,15 @@ bool has_wide_sums(const Instruction& in) {
   return in.types()[0] == "f32" || in.types()[0] == "s32";
 }
 
+Sums sums_of(const Instruction& in) {
+  if (in.types()[0] == "f32") return kFloats;
+  return in.has("satfinite") ? kSaturatingIntegers : kWrappingIntegers;
+}
+
 // A warp group finishes together: CUTLASS lets one of its threads release a stage for all.
 Step wait_for_products(Warp& w, int pending_groups) {
   const int group = w.products.committed - pending_groups;
+  require(w.index / kGroupWarps < w.block->warps.size() / kGroupWarps, "a warp group lacks warps");
   const std::span warps(&w - w.index % kGroupWarps, kGroupWarps);
   const auto is_behind = [&](const Warp& each) { return each.products.committed < group; };
   if (w.awaits_lanes(kAllLanes) || std::ranges::any_of(warps, is_behind)) return kRetry;
@@ -37,7 +43,8 @@ Rows read_and_watch(Warp& w, const SharedMatrix& matrix, int first_row, int rows
 // The product is made at once, since ptxas itself waits before any use of its registers.
 Action warp_group_product(const Instruction& in) {
   const Element of_a(in.types()[1]), of_b(in.types()[2]);
-  const bool is_a_in_registers = in.operands[1].is_list, as_integers = in.types()[0] == "s32";
+  const bool is_a_in_registers = in.operands[1].is_list;
+  const Sums sums = sums_of(in);
   return whole_warp([=, &in, d = in.operands[0].regs()](Warp& w) {
     const auto operand = [&](int index) { return w[in.reg(index)][0]; };
     require(int(operand(4)) >= 0 && int(operand(5)) >= 0, "the simulator lacks negated operands");
@@ -46,7 +53,7 @@ Action warp_group_product(const Instruction& in) {
                                                       w.index % kGroupWarps * 16, 16);
     const SharedMatrix b(operand(2), of_b, operand(is_a_in_registers ? 6 : 7));
     const float* product = multiply(a, of_a, read_and_watch(w, b, 0, 2 * d.size()), of_b);
-    accumulate(w, product, d, w.holds(in.operands[3], 0) ? &d : nullptr, as_integers);
+    accumulate(w, product, d, w.holds(in.operands[3], 0) ? &d : nullptr, sums);
   });
 }
 
@@ -55,11 +62,11 @@ Action warp_group_product(const Instruction& in) {
 Action decode_mma(const Instruction& in) {
   if (in.after("m16n8k").empty() || in.types().size() != 4 || !has_wide_sums(in)) return {};
   const Element of_a(in.types()[1]), of_b(in.types()[2]);
-  const bool as_integers = in.types()[0] == "s32";
+  const Sums sums = sums_of(in);
   return whole_warp([=, d = in.operands[0].regs(), a = in.operands[1].regs(),
                      b = in.operands[2].regs(), c = in.operands[3].regs()](Warp& w) {
     const float* product = multiply(read_fragment(w, a, 16), of_a, read_fragment(w, b, 8), of_b);
-    accumulate(w, product, d, &c, as_integers);
+    accumulate(w, product, d, &c, sums);
   });
 }
 

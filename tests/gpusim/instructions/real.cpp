@@ -92,6 +92,13 @@ Action classification(const Instruction& in) {
   });
 }
 
+// With a float's precision and a double's range.
+double rounded_reciprocal(double value) {
+  constexpr int kExtraBits = DBL_MANT_DIG - FLT_MANT_DIG;
+  const u64 bits = std::bit_cast<u64>(1 / value) + (u64{1} << (kExtraBits - 1));
+  return value != value ? value : std::bit_cast<double>(bits >> kExtraBits << kExtraBits);
+}
+
 template <class Format>
 Action real(const Instruction& in) {
   using Real = Format::Real;
@@ -111,7 +118,8 @@ Action real(const Instruction& in) {
   if (name == "copysign") return ELEMENTWISE(std::copysign(b, a));
   if (name == "rcp") return ELEMENTWISE(1 / a);
   // An approximate division really is approximate, so code that needs an exact one fails here too.
-  if (name == "div" && (in.has("approx") || in.has("full"))) return ELEMENTWISE(a * (1 / b));
+  if (name == "div" && (in.has("approx") || in.has("full")))
+    return ELEMENTWISE(a * rounded_reciprocal(b));
   if (name == "div") return ELEMENTWISE(a / b);
 
   static const std::map<string, double (*)(double)> functions = {

@@ -87,9 +87,20 @@ struct Product {
   }
   u32 width() const { return rows() == 64 && blocks.size() == 2 ? columns() / 2 : columns(); }
 
-  Rows read_a(Block& block) const {
-    if (!is_a_in_tensor_memory)
-      return SharedMatrix(a, of_a, format >> 15 & 1).read(block, 0, rows());
+  // B, and then each block's A unless that is in tensor memory.
+  std::vector<Rows> read_shared() const {
+    std::vector<Rows> operands(1);
+    for (Block* block : blocks) {
+      const Rows part =
+          SharedMatrix(b, of_b, format >> 16 & 1).read(*block, 0, columns() / blocks.size());
+      operands[0].insert(operands[0].end(), part.begin(), part.end());
+      if (is_a_in_tensor_memory) continue;
+      operands.push_back(SharedMatrix(a, of_a, format >> 15 & 1).read(*block, 0, rows()));
+    }
+    return operands;
+  }
+
+  Rows read_tensor_memory(Block& block) const {
     Rows left(kRowBytes * rows());
     for (u32 word = 0; word < 8 * rows(); ++word) {
       memcpy(&left[4 * word], &cell(block, a, lane_of(word / 8), word % 8), 4);
@@ -97,15 +108,22 @@ struct Product {
     return left;
   }
 
-  void operator()() const {
-    Rows right;
-    for (Block* block : blocks) {
-      const Rows part =
-          SharedMatrix(b, of_b, format >> 16 & 1).read(*block, 0, columns() / blocks.size());
-      right.insert(right.end(), part.begin(), part.end());
-    }
-    for (Block* block : blocks) {
-      const float* terms = multiply(read_a(*block), of_a, right, of_b);
+  // As it finishes, the operands that it was issued on must still be in place.
+  Work issue() const {
+    require((rows() == 64 || rows() == 128) && columns() && columns() <= 256,
+            "a bad shape of product");
+    return [*this, operands = read_shared()] {
+      require(read_shared() == operands,
+              "a race: shared memory changed while tcgen05 was reading it");
+      finish(operands);
+    };
+  }
+
+  void finish(const std::vector<Rows>& operands) const {
+    for (size_t index = 0; index < blocks.size(); ++index) {
+      Block* block = blocks[index];
+      const Rows left = is_a_in_tensor_memory ? read_tensor_memory(*block) : operands[1 + index];
+      const float* terms = multiply(left, of_a, operands[0], of_b);
       for (u32 m = 0, height = rows(), run = width(); m < height; ++m) {
         for (u32 first = 0; first < columns(); first += run) {
           const u32 lane = lane_of(m) + (first ? 64 : 0);
@@ -126,8 +144,10 @@ Action product(const Instruction& in) {
   if (in.operands.size() > 5u + has_lane_mask) return {};  // it would scale the sums first
   return each_lane([=, &in, is_of_pair = in.has("cta_group::2")](Warp& w, int l) {
     const u32 format = w[in.reg(3)][l];
-    require((format >> 4 & 3) == (kind == "i8" ? 2 : 1) && !(format >> 13 & 3),
-            "the simulator lacks this type of sum, or negated operands");
+    constexpr u32 kSparse = 1 << 2, kSaturating = 1 << 3, kNegated = 3 << 13, kShifted = 3u << 30;
+    require((format >> 4 & 3) == (kind == "i8" ? 2 : 1) &&
+                !(format & (kSparse | kSaturating | kNegated | kShifted)),
+            "the simulator lacks this kind of product");
     for (const Operand& disabled : in.operands[4].parts) {
       require(!u32(w[disabled.reg][l]), "the simulator lacks masks of output lanes");
     }
@@ -136,16 +156,17 @@ Action product(const Instruction& in) {
     if (is_of_pair)
       blocks = {&cluster.block_of_rank(w.block->rank & ~1),
                 &cluster.block_of_rank(w.block->rank | 1)};
-    cluster.tensor_products.push_back(Product{.blocks = blocks,
-                                              .to = u32(w.address(in.operands[0], l)),
-                                              .format = format,
-                                              .a = w.address(in.operands[1], l),
-                                              .b = w[in.reg(2)][l],
-                                              .of_a = element_of(kind, format >> 7 & 7),
-                                              .of_b = element_of(kind, format >> 10 & 7),
-                                              .is_a_in_tensor_memory = in.operands[1].is_address,
-                                              .adds = w.holds(in.operands.back(), l),
-                                              .as_integers = kind == "i8"});
+    const Product product{.blocks = blocks,
+                          .to = u32(w.address(in.operands[0], l)),
+                          .format = format,
+                          .a = w.address(in.operands[1], l),
+                          .b = w[in.reg(2)][l],
+                          .of_a = element_of(kind, format >> 7 & 7),
+                          .of_b = element_of(kind, format >> 10 & 7),
+                          .is_a_in_tensor_memory = in.operands[1].is_address,
+                          .adds = w.holds(in.operands.back(), l),
+                          .as_integers = kind == "i8"};
+    cluster.tensor_products.push_back(product.issue());
     ++progress;
   });
 }

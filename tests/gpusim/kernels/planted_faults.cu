@@ -17,6 +17,7 @@ enum Fault {
   kRowTooFar,
   kWrongSwizzle,
   kEarlyReuse,
+  kNoProductWait,
   kSyncInCapture,
   kUnknownInstruction,
   kUnknownQualifier,
@@ -29,6 +30,7 @@ const std::string kNames[] = {"none",
                               "row-too-far",
                               "wrong-swizzle",
                               "early-reuse",
+                              "no-product-wait",
                               "sync-in-capture",
                               "unknown-instruction",
                               "unknown-qualifier"};
@@ -95,6 +97,7 @@ __global__ void multiply(const __grid_constant__ CUtensorMap a_map,
   }
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
   if (fault == kEarlyReuse) b[threadIdx.x] = 1;
+  if (fault == kNoProductWait) return;
   asm volatile("wgmma.wait_group.sync.aligned 0;"
                : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])::"memory");
 

@@ -14,7 +14,6 @@ void exit_lanes(Warp& warp, Mask lanes) {
   ++progress;
   warp.live &= ~lanes;
   if (warp.live) return;
-  for (auto& [lane, groups] : warp.bulk_copies) groups.finish_before(INT_MAX);
 
   // Barriers no longer wait for this warp.
   Block& block = *warp.block;

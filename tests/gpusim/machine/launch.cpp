@@ -45,13 +45,13 @@ Launch::~Launch() {
   for (Lanes* file : register_files_) munmap(file, register_file_bytes(kernel));
 }
 
-// One cluster runs at a time, until it must wait for another.
+// One cluster runs at a time, until it must wait for another. The newest goes first.
 void Launch::run(const std::vector<u8>& arguments) {
   const std::lock_guard hold(device_lock);
   std::ranges::copy(arguments, kernel.arguments);
   forget_recent_ranges();
   map_range(kernel.arguments, sizeof kernel.arguments);
-  start_cluster();
+  start_clusters();
   while (!resident_.empty()) {
     const u64 before = progress;
     for (Cluster& cluster : resident_) {
@@ -59,11 +59,8 @@ void Launch::run(const std::vector<u8>& arguments) {
       if (!cluster.live_warps) retire(cluster);
     }
     resident_.remove_if([](const Cluster& cluster) { return !cluster.live_warps; });
-    if (started_ < volume(clusters_) && resident_.size() < resident_limit()) {
-      start_cluster();
-    } else if (progress == before) {
-      throw Fault("a deadlock" + whereabouts());
-    }
+    start_clusters();
+    if (progress == before) throw Fault("a deadlock" + whereabouts());
   }
   if (overlaps_both_neighbours_) footprint_.add(unfinished);
   unfinished = std::move(footprint_);
@@ -88,6 +85,14 @@ void Launch::note_dependents_may_start(const Block& block) {
   overlaps_both_neighbours_ |= shape.starts_early && !block.has_waited;
 }
 
+// With an odd seed, as many as the card holds, so that later blocks run before earlier ones.
+void Launch::start_clusters() {
+  while (started_ < volume(clusters_) && resident_.size() < resident_limit()) {
+    start_cluster();
+    if (seed % 2 == 0) return;
+  }
+}
+
 size_t Launch::resident_limit() const {
   const u64 by_memory = card().shared_per_sm() / (dynamic_shared_start + shape.dynamic_shared);
   const u64 per_sm = std::clamp<u64>(by_memory, 1, kThreadsPerSm / volume(shape.block));
@@ -97,7 +102,7 @@ size_t Launch::resident_limit() const {
 void Launch::start_cluster() {
   const Triple first_block = *take_next_cluster();
   const u32 threads = volume(shape.block);
-  Cluster& cluster = resident_.emplace_back();
+  Cluster& cluster = resident_.emplace_front();
   cluster.launch = this;
   for (u32 rank = 0; rank < volume(shape.cluster); ++rank) {
     Block& block = cluster.blocks.emplace_back();
@@ -135,10 +140,16 @@ Lanes* Launch::take_register_file() {
 }
 
 void Launch::retire(Cluster& cluster) {
+  require(cluster.transfers.empty(), "a block ended with a copy into its shared memory in flight");
   for (Block& block : cluster.blocks) {
     require(!std::ranges::count(block.tensor_columns, true),
             "a block ended with tensor memory allocated");
-    for (Warp& warp : block.warps) spare_register_files_.push_back(warp.registers);
+    for (Warp& warp : block.warps) {
+      require(warp.products.pending.empty(), "a block ended without waiting for its wgmma");
+      // A card lets these finish: CUTLASS's own epilogue for sm100 does not wait for its last ones.
+      for (auto& [lane, stores] : warp.bulk_copies) stores.finish_first(stores.issued());
+      spare_register_files_.push_back(warp.registers);
+    }
   }
 }
 
@@ -161,7 +172,7 @@ void Launch::advance(Cluster& cluster) {
 
 std::string Launch::whereabouts() const {
   std::string all;
-  for (const Block& block : resident_.front().blocks) {
+  for (const Block& block : resident_.back().blocks) {
     for (const Warp& warp : block.warps) {
       for (const Warp::Path& path : warp.paths) all += describe(warp, kernel, path.pc);
     }

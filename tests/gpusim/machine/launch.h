@@ -38,6 +38,7 @@ class Launch {
 
  private:
   size_t resident_limit() const;
+  void start_clusters();
   void start_cluster();
   Lanes* take_register_file();
   void retire(Cluster& cluster);

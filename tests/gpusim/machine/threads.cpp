@@ -6,7 +6,8 @@
 
 namespace gpusim {
 
-std::mt19937 chance(getenv("GPUSIM_SEED") ? atoi(getenv("GPUSIM_SEED")) : 0);
+const int seed = getenv("GPUSIM_SEED") ? atoi(getenv("GPUSIM_SEED")) : 0;
+std::mt19937 chance(seed);
 u64 progress = 0;
 
 u8* Warp::memory(Space space, u64 address, size_t bytes, size_t alignment, Access access,
@@ -26,6 +27,7 @@ u8* Warp::memory(Space space, u64 address, size_t bytes, size_t alignment, Acces
     return &local[lane * lane_bytes + u32(address)];
   }
   if (space == kGlobal) block->check_global(address, bytes, access);
+  if (space == kConstant) check_bounds(address, bytes, access);
   return reinterpret_cast<u8*>(address);
 }
 

@@ -19,7 +19,8 @@ constexpr u32 rank_of(u32 shared_address) { return shared_address >> kRankShift;
 
 enum Space { kGeneric, kGlobal, kShared, kClusterShared, kLocal, kConstant };
 
-extern std::mt19937 chance;  // seeded by GPUSIM_SEED
+extern const int seed;  // GPUSIM_SEED
+extern std::mt19937 chance;
 // Counts whatever another warp could notice. While it stands still, every warp is waiting.
 extern u64 progress;
 
@@ -31,10 +32,15 @@ class Launch;
 struct AsyncGroups {
   std::deque<std::pair<int, Work>> pending;
   int committed = 0;
+  size_t finished = 0;
 
   void add(Work work) { pending.emplace_back(committed, std::move(work)); }
+  size_t issued() const { return finished + pending.size(); }
+  void finish_first(size_t count) {
+    for (; finished < count; ++finished, pending.pop_front()) pending[0].second();
+  }
   void finish_before(int group) {
-    for (; !pending.empty() && pending[0].first < group; pending.pop_front()) pending[0].second();
+    while (!pending.empty() && pending[0].first < group) finish_first(finished + 1);
   }
 };
 

@@ -76,7 +76,7 @@ struct Kernel {
   size_t argument_bytes = 0, local_bytes = 0;
   int registers = 0;
   u32 max_threads = 1024;
-  Triple required_cluster = {};
+  Triple required_block = {}, required_cluster = {};
   u32 static_shared = 0, dynamic_alignment = 16;
   int dynamic_limit = -1;  // once cudaFuncSetAttribute has set it
   bool lets_dependents_start = false;

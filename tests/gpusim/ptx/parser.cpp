@@ -63,6 +63,7 @@ class Parser {
     Triple sizes = {1, 1, 1};
     for (int axis = 0; in.is_at_number(); in.take(",")) sizes.at(axis++) = read_number(in);
     if (directive == ".maxntid" || directive == ".reqntid") kernel_.max_threads = volume(sizes);
+    if (directive == ".reqntid") kernel_.required_block = sizes;
     if (directive == ".reqnctapercluster") kernel_.required_cluster = sizes;
   }
 

@@ -9,6 +9,7 @@ from blockfp8.formats.fp8 import CHANNEL_BLOCK, GROUP, WEIGHT_BLOCK, Block
 
 def migrate_packed_state(state: dict[str, Any]) -> dict[str, Any]:
     """Gives the attributes that a `PackedLayer` has today, from which it can unpack itself."""
+    forms: dict[str, tuple[tuple[int, ...], Block]]  # each weight's shape and block
     if "packed" in state:
         packed = [state.pop("packed")]
         forms = {"weight": ((state["out_features"], state["in_features"]), _block_of(packed[0]))}

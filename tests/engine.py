@@ -35,6 +35,8 @@ def engine(folder, **changes):
         "kv_cache_memory_bytes": 2**23,
     }
     with mock.patch.dict(os.environ, VLLM_ENABLE_V1_MULTIPROCESSING="0"), one_full_collection():
+        # vLLM compiles some functions anew for each dtype, and Dynamo allows eight traces of each.
+        torch.compiler.reset()
         try:
             llm = LLM(str(folder), skip_tokenizer_init=True, **settings | changes)
             try:

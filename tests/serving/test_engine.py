@@ -93,6 +93,18 @@ def test_a_tensor_that_never_arrives_is_named(tmp_path, name):
         pass
 
 
+@pytest.mark.parametrize("form", ["fp8", "bf16"])
+def test_a_missing_norm_is_named(tmp_path, form):
+    model, name = random_model("qwen3"), "model.layers.1.input_layernorm.weight"
+    if form == "fp8":
+        save_fp8(model, tmp_path, edit=lambda tensors: tensors.pop(name))
+    else:
+        kept = {key: tensor for key, tensor in model.state_dict().items() if key != name}
+        model.save_pretrained(tmp_path, state_dict=kept)
+    with pytest.raises(ValueError, match=f"not initialized.*{name}"), ours(tmp_path):
+        pass
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -137,6 +149,16 @@ def test_our_options_without_the_flag_stop_start_up(tmp_path):
 def test_a_misspelt_ignore_stops_start_up(tmp_path):
     random_model("qwen3").save_pretrained(tmp_path)
     options = {"blockfp8": {"ignore": ["qkv_proj", "down_porj"]}}
+    with pytest.raises(ValueError, match="down_porj"), ours(tmp_path, additional_config=options):
+        pass
+
+
+def test_a_misspelt_ignore_stops_start_up_with_no_headers_too(tmp_path):
+    model = random_model("qwen3")
+    model.config.architectures = [type(model).__name__]
+    model.config.save_pretrained(tmp_path)
+    torch.save(model.state_dict(), tmp_path / "pytorch_model.bin")
+    options = {"blockfp8": {"ignore": ["qkv_proj", "lm_head", "layers.0", "down_porj"]}}
     with pytest.raises(ValueError, match="down_porj"), ours(tmp_path, additional_config=options):
         pass
 

@@ -3,6 +3,7 @@
 import json
 import logging
 from contextlib import ExitStack
+from itertools import product
 
 import pytest
 import torch
@@ -221,16 +222,23 @@ def test_an_mtp_draft_gets_its_weights_exactly(tmp_path, configure, summaries):
     shapes = {"eh_proj": (192, 384), "shared_head.head": (VOCABULARY, 192)}
     shapes |= dict.fromkeys(["enorm", "hnorm", "shared_head.norm"], (192,))
     checkpoint.tensors |= {f"model.layers.1.{n}.weight": torch.randn(s) for n, s in shapes.items()}
+    for layer, part in product(range(2), "kv"):
+        checkpoint.tensors[f"model.layers.{layer}.self_attn.{part}_scale"] = torch.tensor(
+            layer + 2.0
+        )
     config = configure(
         checkpoint, speculative_config={"method": "mtp", "num_speculative_tokens": 1}
     )
-    load(config)
+    config.cache_config.cache_dtype = "fp8"
+    target = load(config)
     draft = load(config, config.speculative_config.draft_model_config).model.layers["1"]
 
     def saved(*modules):
         return [checkpoint.weight(f"model.layers.1.{module}") for module in modules]
 
     attention, mlp = draft.mtp_block.self_attn, draft.mtp_block.mlp
+    layers = [*target.modules(), *draft.modules()]
+    assert [float(layer._k_scale) for layer in layers if hasattr(layer, "_k_scale")] == [2.0, 3.0]
     assert torch.equal(draft.eh_proj.weight, *saved("eh_proj"))
     assert torch.equal(mlp.gate.weight, *saved("mlp.gate"))
     assert_serves(
@@ -298,10 +306,12 @@ def with_indexers(folder, source):
     checkpoint.config |= {"index_topk": 16, "index_n_heads": 2, "index_head_dim": 128}
     shapes = {"wk": (128, 192), "wq_b": (256, 160), "weights_proj": (2, 192)}
     for indexer in INDEXERS:
+        checkpoint.tensors |= {f"{indexer}.k_norm.{n}": torch.rand(128) for n in ("weight", "bias")}
         for name, shape in shapes.items():
             checkpoint.tensors[f"{indexer}.{name}.weight"] = oracle.uneven(*shape, torch.bfloat16)
     if source != "bf16":
-        kept = ("weights_proj.weight",) if source == "fp8" else ("weights_proj.weight", "wk.weight")
+        kept = ("weights_proj.weight", "k_norm.weight", "k_norm.bias")
+        kept += () if source == "fp8" else ("wk.weight",)
         checkpoint.quantize(
             lambda name: ("_proj" in name or ".indexer." in name) and not name.endswith(kept)
         )

@@ -1,6 +1,7 @@
 """Tells vLLM which method each layer gets. Kernels are imported only once a layer needs them."""
 
 import logging
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -18,7 +19,7 @@ from blockfp8.checkpoint.mamba import vllms_name
 from blockfp8.checkpoint.model import ModelConfig, read_checkpoint
 from blockfp8.checkpoint.names import NameList
 from blockfp8.checkpoint.plan import Plan
-from blockfp8.checkpoint.roles import may_quantize
+from blockfp8.checkpoint.roles import TIED_HEAD, may_quantize
 from blockfp8.checkpoint.scheme import Scheme
 from blockfp8.checkpoint.servable import check_servable
 from blockfp8.checkpoint.shards import layouts
@@ -35,12 +36,20 @@ logger = logging.getLogger(__name__)
 class BlockFp8Config(QuantizationConfig):
     """vLLM builds this with no scheme for an unquantized checkpoint, which is quantized at load."""
 
+    def __new__(cls, *_: Any, **__: Any) -> "BlockFp8Config":
+        """Also where a worker unpickles one, which is before it picks a loader."""
+        from blockfp8.serving.model_loader import register_loader
+
+        register_loader()
+        return super().__new__(cls)
+
     def __init__(self, scheme: Scheme | None = None) -> None:
         super().__init__()
         self.scheme = scheme
         self.plan = Plan((), scheme)
         self._model_type = ""
         self._renames: list[Any] = []
+        self._has_headers = False
         self._quantize_updates = UpdateQuantizer()
 
     @classmethod
@@ -77,7 +86,7 @@ class BlockFp8Config(QuantizationConfig):
         self._model_type = config.model_type
         weights = self._read_weights(model_name, revision, config)
         check_servable(weights, config)
-        self.plan = Plan(weights, self.scheme)
+        self.plan, self._has_headers = Plan(weights, self.scheme), bool(weights)
         self.plan.add_aliases(partial(vllms_name, config))
         self._quantize_updates = UpdateQuantizer(weights, Source(self.scheme).pow2)
         if self.scheme and (note := self.scheme.activations_note):
@@ -97,7 +106,21 @@ class BlockFp8Config(QuantizationConfig):
         """A tensor's name in the checkpoint, and those that the model's code may give it."""
         return [name, *(mapper.map_name(name) or name for mapper in self._renames)]
 
+    def require_ignore_matches(self, tensor_names: Iterable[str]) -> None:
+        """Once the checkpoint has been read, if there were no headers to tell before."""
+        if self._has_headers or not self._ignore.entries:
+            return
+        modules = {TIED_HEAD}
+        for name in tensor_names:
+            for spelling in *self.spellings(name), f"model.{name}":
+                module = spelling.removesuffix(".weight")
+                parent, dot, leaf = module.rpartition(".")
+                fused = self.packed_modules_mapping.items()
+                modules |= {module, *(parent + dot + whole for whole, of in fused if leaf in of)}
+        self._ignore.require_matches(modules, "`ignore`")
+
     def get_checkpoint_weight_mapper(self) -> Any:
+        from vllm.config import get_current_vllm_config_or_none
         from vllm.model_executor.models.utils import WeightsMapper
 
         from blockfp8.serving.codes import protect_codes
@@ -109,7 +132,10 @@ class BlockFp8Config(QuantizationConfig):
         mapper |= WeightsMapper(weights_transforms=[GUARD.watch])
         if not self.scheme:
             return mapper
-        transforms = [self._quantize_updates, partial(load_mla_scales, self), protect_codes]
+        settings = get_current_vllm_config_or_none()
+        layers = settings.compilation_config.static_forward_context if settings else {}
+        load_kv_scales = partial(load_mla_scales, self, layers)
+        transforms = [self._quantize_updates, load_kv_scales, protect_codes]
         mapper |= WeightsMapper(weights_transforms=transforms)
         return mapper | scale_mapper(self.plan, self._model_type)
 
@@ -122,12 +148,13 @@ class BlockFp8Config(QuantizationConfig):
     def get_quant_method(self, layer: Any, prefix: str) -> QuantizeMethodBase | None:
         from vllm.model_executor.layers.attention import Attention, MLAAttention
         from vllm.model_executor.layers.fused_moe import RoutedExperts
-        from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
+        from vllm.model_executor.layers.linear import LinearBase
         from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
 
         from blockfp8.serving.linear import BlockFp8LinearMethod
         from blockfp8.serving.moe import BlockFp8MoEMethod
         from blockfp8.serving.tensors import silence_dtype_warnings
+        from blockfp8.serving.unquantized import unquantized_method
 
         silence_dtype_warnings()
         if isinstance(layer, LinearBase):
@@ -135,7 +162,7 @@ class BlockFp8Config(QuantizationConfig):
             parts = [parent + dot + part for part in self.packed_modules_mapping.get(leaf, [leaf])]
             if source := self._source(prefix, parts):
                 return BlockFp8LinearMethod(source, prefix, parts)
-            return UnquantizedLinearMethod()
+            return unquantized_method(layer)
         if isinstance(layer, RoutedExperts) and (source := self._source(prefix, [prefix])):
             down = replace(source, block=self.plan.down_block(prefix) or source.block)
             return BlockFp8MoEMethod(source, down, layer)

@@ -5,7 +5,7 @@ logits computed after the graph. It is there only from an update to the first so
 """
 
 from collections.abc import Iterable
-from typing import Protocol
+from typing import Any, Protocol
 from weakref import WeakSet
 
 from torch import Tensor, nn
@@ -16,6 +16,17 @@ from vllm.model_executor.layers.logits_processor import LogitsProcessor
 from vllm.model_executor.model_loader.reload import weight_update_active
 
 
+def is_new_update(parameter: Tensor) -> bool:
+    """Whether a direct update has begun since this was last asked of the parameter.
+
+    vLLM tells a layer of no such thing. But it then strips each parameter of the loader attributes
+    that it has gained, such as this one, which only vLLM's packed parameters read.
+    """
+    is_new = "_marlin_tile_size" not in vars(parameter)
+    vars(parameter).setdefault("_marlin_tile_size")
+    return is_new
+
+
 class Guarded(Protocol):
     def unfinished(self) -> str | None: ...
 
@@ -23,6 +34,8 @@ class Guarded(Protocol):
 class _Guard:
     def __init__(self) -> None:
         self.layers: WeakSet[Guarded] = WeakSet()
+        # Unquantized ones, which a direct update takes for loaded once any part has come.
+        self.fused_layers: WeakSet[Any] = WeakSet()
         self._hook: RemovableHandle | None = None
 
     def arm(self) -> None:
@@ -33,19 +46,24 @@ class _Guard:
         """For the stream of all tensors, since an update can fail before it reaches our layers."""
         if weight_update_active():
             self.arm()
+            for layer in self.fused_layers:
+                if hasattr(layer, "loaded_shard_ids") and is_new_update(layer.weight):
+                    layer.pop_missing_shards()
         return weights
 
     def abandon_update(self) -> None:
         """A new model is being built in this process, and must not pay for an older one."""
         if self._hook:
             self.layers.clear()
+            self.fused_layers.clear()
             self._disarm()
 
     def _check(self, module: nn.Module, _inputs: object) -> None:
         # A trainer in this process runs modules too.
         if not (is_forward_context_available() or isinstance(module, LogitsProcessor)):
             return
-        problem = min(filter(None, (layer.unfinished() for layer in self.layers)), default=None)
+        problems = [layer.unfinished() for layer in self.layers]
+        problem = min(filter(None, [*problems, *map(_absent_part, self.fused_layers)]), default="")
         if problem or weight_update_active():
             raise RuntimeError(
                 f"The weights are half updated: {problem or 'the update has not ended'}. "
@@ -57,6 +75,14 @@ class _Guard:
         assert self._hook
         self._hook.remove()
         self._hook = None
+
+
+def _absent_part(layer: Any) -> str | None:
+    if not (arrived := getattr(layer, "loaded_shard_ids", None)):
+        return None
+    absent = layer.pop_missing_shards()
+    layer.loaded_shard_ids = arrived  # for the next step to fail too
+    return f"{layer.prefix}.{absent[0]} has not arrived" if absent else None
 
 
 GUARD = _Guard()

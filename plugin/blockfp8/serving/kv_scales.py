@@ -1,6 +1,6 @@
 """Loads the KV-cache scales of MLA layers, which vLLM's renaming misses and then drops."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -14,30 +14,30 @@ _SCALES = "q_scale", "k_scale", "v_scale", "prob_scale"
 
 
 def load_mla_scales(
-    config: Any, tensors: Iterable[tuple[str, Tensor]]
+    config: Any, layers: Mapping[str, Any], tensors: Iterable[tuple[str, Tensor]]
 ) -> Iterator[tuple[str, Tensor]]:
     """Takes them out of a checkpoint's tensors.
 
     vLLM renames them after the layer's prefix, `self_attn.attn`, but each family of models keeps
-    the layer under other attributes. So it is looked up by that prefix.
+    the layer under other attributes. So it is looked up in `layers` by that prefix.
     """
     mapper = config.get_cache_scale_mapper()
     for name, tensor in tensors:
         spellings = config.spellings(name) if name.endswith("scale") else ()
-        if not any(_load(config, mapper.map_name(each), name, tensor) for each in spellings):
+        targets = map(mapper.map_name, spellings)
+        if not any(_load(config, layers, target, name, tensor) for target in targets):
             yield name, tensor
 
 
-def _load(config: Any, target: str, name: str, scale: Tensor) -> bool:
+def _load(config: Any, layers: Mapping[str, Any], target: str, name: str, scale: Tensor) -> bool:
     prefix, _, kind = target.rpartition(".")
     if kind not in _SCALES:
         return False
-    settings = get_current_vllm_config()
-    layer = settings.compilation_config.static_forward_context.get(prefix)
+    layer = layers.get(prefix)
     # A draft model's tensors can have the names of the target's.
     if not isinstance(layer, MLAAttention) or layer.quant_config is not config:
         return False
-    has_fp8_prefill = settings.attention_config.use_prefill_query_quantization
+    has_fp8_prefill = get_current_vllm_config().attention_config.use_prefill_query_quantization
     is_used = kind == "k_scale" and is_quantized_kv_cache(layer.kv_cache_dtype)
     if is_used and has_fp8_prefill and (scale != 1).any():
         raise CheckpointError(

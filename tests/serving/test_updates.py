@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tests.checkpoint.forms import read_tensors
-from tests.serving.models import moe_model, random_model, save_fp8, simulate
+from tests.serving.models import block_linears, moe_model, random_model, save_fp8, simulate
 from tests.serving.served import assert_same_model, ours
 
 pytestmark = pytest.mark.slow
@@ -123,6 +123,41 @@ def test_a_failed_update_stops_the_model_until_one_succeeds(start, trained):
             assert_same_model(llm, model)
 
 
+def test_a_direct_update_takes_nothing_from_one_that_failed(start, trained):
+    (failed, _), (tensors, model) = trained("fp8", "qwen3_moe"), trained("fp8", "qwen3_moe")
+    with start("direct", "fp8", "qwen3_moe") as llm:
+        for name in SCALE, "model.layers.0.self_attn.k_proj.weight":
+            with pytest.raises(RuntimeError, match="did not load"):
+                reload(llm, [pair for pair in failed if pair[0] == name])
+            with pytest.raises(ValueError, match=f"{name} is missing"):
+                reload(llm, [pair for pair in tensors if pair[0] != name])
+            assert_gives_no_logits(llm)
+        reload(llm, tensors)
+        assert_same_model(llm, model)
+
+
+@pytest.mark.parametrize("mode", ["direct", "layerwise"])
+def test_an_update_of_part_of_an_unquantized_layer(tmp_path, monkeypatch, mode):
+    monkeypatch.setenv("VLLM_RELOAD_MODE", mode)
+    random_model("qwen2").save_pretrained(tmp_path)
+    model = random_model("qwen2")  # whose q, k and v have a bias
+    spared = [name for name in block_linears(model) if "self_attn" in name]
+    tensors, keys = model.state_dict(), "model.layers.0.self_attn.k_proj.weight"
+    options = {"blockfp8": {"ignore": ["self_attn"]}}
+    transport = {"backend": "inproc"}
+    with ours(tmp_path, additional_config=options, weight_transfer_config=transport) as llm:
+        if mode == "layerwise":
+            for pair in tensors.items():
+                reload(llm, [pair])
+        else:
+            with pytest.raises(RuntimeError, match="did not load"):
+                reload(llm, [(keys, tensors[keys])])
+            reload(llm, [pair for pair in tensors.items() if pair[0] != keys])
+            assert_gives_no_logits(llm, "qkv_proj.weight.k has not arrived")
+            transfer(llm, list(tensors.items()), size=1)
+        assert_same_model(llm, simulate(model, unquantized=spared))
+
+
 def test_a_request_after_a_failed_update_says_why_it_fails(tmp_path):
     save_fp8(random_model("qwen3"), tmp_path)
     with ours(tmp_path) as llm:
@@ -130,6 +165,15 @@ def test_a_request_after_a_failed_update_says_why_it_fails(tmp_path):
             reload(llm, list(read_tensors(tmp_path).items())[:5])
         with pytest.raises(RuntimeError, match="half updated"):
             llm.generate([[1, 2, 3]], use_tqdm=False)
+
+
+def test_the_sparse_disk_transfer_takes_our_loader(tmp_path):
+    save_fp8(random_model("qwen3"), tmp_path)
+    with ours(tmp_path, weight_transfer_config={"backend": "sparse_disk"}) as llm:
+        init = {"patch_dir": str(tmp_path), "base_version": 3}
+        llm.collective_rpc("init_weight_transfer_engine", args=(init,))
+        with pytest.raises(ValueError, match="started from version 3"):
+            llm.collective_rpc("init_weight_transfer_engine", args=(init | {"base_version": 4},))
 
 
 def test_updates_by_vllms_load_plan(start, trained):
@@ -142,13 +186,13 @@ def test_updates_by_vllms_load_plan(start, trained):
         from vllm.config import set_current_vllm_config
 
         model = worker.get_model()
+        worker.start_weight_update()
         with set_current_vllm_config(worker.vllm_config):
-            vllm_reload.start_reload(model)
             if form not in plans:
                 names = [ParamMeta(name, t.dtype, tuple(t.shape)) for name, t in tensors]
                 plans[form] = vllm_reload.plan_loads(model, names)
             vllm_reload.load_planned(model, plans[form], tensors)
-            vllm_reload.finish_reload(model, worker.model_config, worker.device)
+        worker.finish_weight_update()
 
     with start("direct", "fp8", "qwen3_moe") as llm:
         for form in "fp8", "fp8", "bf16":

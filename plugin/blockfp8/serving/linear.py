@@ -50,13 +50,13 @@ class BlockFp8LinearMethod(LinearMethodBase):
         self.choice = choose_backend(params_dtype, source)
         self.backend, self.cache_key = self.choice.backend, CacheKey()
         self.is_dummy = get_current_vllm_config().load_config.load_format == "dummy"
-        loaded = ["weight", self.scale_name] if source.scheme else ["weight"]
-        self.weights = LayerWeights(layer, self.name, loaded)
 
         self.shape = shape = (sum(output_partition_sizes), input_size_per_partition)
         is_q3k = source.format is q3k.FORMAT
         kind = Q3KLinearLoader if is_q3k else LinearLoader
         self.loader = loader = kind(layer, source, self.name, self.parts, weight_loader, shape)
+        loaded = ["weight", self.scale_name] if source.scheme else ["weight"]
+        self.weights = LayerWeights(layer, self.name, loaded, loader.start_over)
         load = loader.load_as_stored if source.scheme else loader.load_and_quantize
         layer.weight = tensors.parameter(
             torch.empty(loader.stored_shape, dtype=source.format.dtype),
@@ -130,7 +130,7 @@ class BlockFp8LinearMethod(LinearMethodBase):
         """None if the layer is packed already, or waits for the rest of an update."""
         if self.is_dummy and not self.weights.has_served:
             self.loader.load_dummy(layer.weight)
-        is_due = self.weights.is_due(self.loader.missing())
+        is_due = self.weights.is_due(self.loader.missing)
         return self.loader.take(layer.weight.data) if is_due else None
 
     def _require_same_graph(self, loaded: Loaded) -> None:

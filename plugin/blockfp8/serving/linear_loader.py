@@ -128,11 +128,14 @@ class LinearLoader:
                 return f"{self._module(run.shard_id)}.{self._source.scale_name}"
         return None
 
+    def start_over(self) -> None:
+        self._runs, self._grids, self._unquantized = {}, {}, None
+
     def take(self, values: Tensor) -> Loaded:
         """Once nothing is missing. The loader is then ready for an update."""
         runs, grids = [run for _, run in sorted(self._runs.items())], self._grids
         unquantized_rows, source = self._unquantized, self._source
-        self._runs, self._grids, self._unquantized = {}, {}, None
+        self.start_over()
 
         shards, unquantized = [], []
         for run in runs:

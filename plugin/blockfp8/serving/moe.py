@@ -47,7 +47,7 @@ class BlockFp8MoEMethod(FusedMoEMethodBase):
         self.backend, self.cache_key = self.choice.backend, CacheKey()
         self.is_dummy = get_current_vllm_config().load_config.load_format == "dummy"
         self.loader = loader = ExpertsLoader(layer, *self.sources, hidden_size)
-        self.weights = LayerWeights(layer, layer.layer_name, self.names)
+        self.weights = LayerWeights(layer, layer.layer_name, self.names, loader.start_over)
 
         width = loader.padded_width
         load = loader.load_as_stored if self.source.scheme else loader.load_and_quantize
@@ -69,7 +69,7 @@ class BlockFp8MoEMethod(FusedMoEMethodBase):
         return None
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        if not self.weights.is_due(None if self.is_dummy else self.loader.missing()):
+        if not self.weights.is_due(lambda: None if self.is_dummy else self.loader.missing()):
             return
         self.loader.start_over()
         gate_up, down = layer.w13_weight.data, layer.w2_weight.data

@@ -15,14 +15,17 @@ from torch import Tensor, nn
 from vllm.model_executor.utils import replace_parameter
 
 from blockfp8.serving import tensors
-from blockfp8.serving.guard import GUARD
+from blockfp8.serving.guard import GUARD, is_new_update
 
 
 class LayerWeights:
     """A layer's parameters, on their way from the checkpoint's layout to the kernels'."""
 
-    def __init__(self, layer: Any, name: str, loaded: Iterable[str]) -> None:
-        """`loaded` names the parameters that the checkpoint's tensors go to."""
+    def __init__(
+        self, layer: Any, name: str, loaded: Iterable[str], start_over: Callable[[], None]
+    ) -> None:
+        """`loaded` names the parameters that tensors go to. `start_over` forgets which came."""
+        self._start_over = start_over
         self._layer_ref, self._name, self._loaded = weakref.ref(layer), name, tuple(loaded)
         self._live: dict[str, nn.Parameter] = {}  # what graphs read
         self._layouts: dict[str, tuple[torch.Size, torch.dtype]] = {}  # when packed
@@ -57,15 +60,15 @@ class LayerWeights:
 
         return watched
 
-    def is_due(self, missing: str | None) -> bool:
-        """Whether to pack now. `missing` names a tensor that has not arrived, if there is one."""
+    def is_due(self, find_missing: Callable[[], str | None]) -> bool:
+        """Whether to pack now. `find_missing` names a tensor that has not arrived, if any."""
         if self._is_packed():
             return False
         self._resume()
-        if not missing:
+        if not (missing := find_missing()):
             return True
-        layer, first = self._layer, self._loaded[0]
-        if not self.has_served or getattr(layer, first) is self._live[first]:
+        layer = self._layer
+        if not self.has_served or self._loads_in_place():
             raise tensors.never_arrived(missing)
         if self._has_received:
             self._kept = {name: getattr(layer, name).data for name in self._loaded}
@@ -101,7 +104,14 @@ class LayerWeights:
             for name, each in found.items()
         )
 
+    def _loads_in_place(self) -> bool:
+        first = self._loaded[0]
+        return getattr(self._layer, first) is self._live.get(first)
+
     def _resume(self) -> None:
+        """A layerwise update goes on from the last one. A direct one takes nothing from it."""
+        if self._loads_in_place() and is_new_update(self._live[self._loaded[0]]):
+            self._start_over()
         while self._kept:
             name, data = self._kept.popitem()
             getattr(self._layer, name).data = data

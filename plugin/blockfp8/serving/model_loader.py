@@ -18,6 +18,8 @@ from blockfp8.serving.kv_scales import load_mla_scales
 class BlockFp8ModelLoader(DefaultModelLoader):
     """It loads every other model just as its base does."""
 
+    enable_weights_track: bool | None
+
     def __new__(cls, load_config: LoadConfig) -> Any:
         """vLLM's `sparse_disk` transfer asks for a loader with no config, and takes no subclass."""
         if not get_current_vllm_config_or_none():

@@ -41,7 +41,7 @@ const string kShape = " m\\d+n\\d+(k\\d+)? sync aligned ";
 
 const Family kFamilies[] = {
     {"add sub mul mad addc subc madc", decode_arithmetic, kRounding + "lo hi wide cc"},
-    {"div rem neg abs min max", decode_arithmetic, kRounding + "approx full NaN abs"},
+    {"div rem neg abs min max", decode_arithmetic, kRounding + "approx full NaN abs relu"},
     {"shl shr popc clz brev bfind bfe bfi", decode_arithmetic, "shiftamt"},
     {"setp set", decode_arithmetic, "(eq|ne|lt|le|gt|ge)u? lo ls hi hs num nan and or xor ftz"},
     {"fma rcp sqrt rsqrt ex2 lg2 sin cos tanh copysign", decode_real, kRounding + "approx relu"},

@@ -1,4 +1,5 @@
 // Integer arithmetic, and operations on bits.
+#include <limits>
 #include <utility>
 
 #include "instructions/comparison.h"
@@ -115,8 +116,9 @@ struct Integer {
     if (name == "rem") return LANEWISE(b ? u64(Wide(a) % b) : A);
     if (name == "neg") return LANEWISE(-A);
     if (name == "abs") return LANEWISE(std::cmp_less(a, 0) ? -A : A);
-    if (name == "min") return LANEWISE(std::min(a, b));
-    if (name == "max") return LANEWISE(std::max(a, b));
+    const T least = in.has("relu") ? 0 : std::numeric_limits<T>::min();
+    if (name == "min") return LANEWISE(std::max(std::min(a, b), least));
+    if (name == "max") return LANEWISE(std::max(std::max(a, b), least));
     if (name == "shl") return LANEWISE(u32(B) < kBits ? A << u32(B) : 0);
     if (name == "shr") return LANEWISE(shift_right(a, B));
     if (name == "popc") return LANEWISE(std::popcount(Unsigned(a)));
@@ -153,9 +155,10 @@ Action decode_bitwise(const Instruction& in) {
 }
 
 Action decode_arithmetic(const Instruction& in) {
-  if (in.types().size() != (in.name() == "set" ? 2 : 1)) return {};
+  if (in.types().empty()) return {};
   const string type = in.types().back();
   if (type[0] == 'f' || type.starts_with("bf")) return decode_real(in);
+  if (in.types().size() != (in.name() == "set" ? 2 : 1)) return {};
   const bool is_signed = type[0] == 's';
   switch (bytes_of(type)) {
     case 2:

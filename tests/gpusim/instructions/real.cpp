@@ -132,9 +132,27 @@ Action real(const Instruction& in) {
   return ELEMENTWISE(function(a));
 }
 
+// Blackwell's add, sub and fma take halves for all operands but the last, and compute in float.
+Action mixed_precision(const Instruction& in) {
+  const string& name = in.name();
+  const FloatType half(in.types()[1]);
+  if (in.types()[0] != "f32" || !half.is_small()) return {};
+  const Clamp clamp(in);
+  if (name == "fma") {
+    return lanewise(in, [=](u64 a, u64 b, u64 c, u64) {
+      return bits_of(clamp(std::fmaf(half.decode(a), half.decode(b), as_float(c))));
+    });
+  }
+  if (name != "add" && name != "sub") return {};
+  return lanewise(in, [=, sign = name == "sub" ? -1.0f : 1.0f](u64 a, u64 c, u64, u64) {
+    return bits_of(clamp(float(half.decode(a)) + sign * as_float(c)));
+  });
+}
+
 }  // namespace
 
 Action decode_real(const Instruction& in) {
+  if (in.types().size() == 2 && in.name() != "set") return with_rounding(in, mixed_precision(in));
   if (in.types().size() != (in.name() == "set" ? 2 : 1)) return {};
   const string type = in.types().back();
   if (type == "f32") return with_rounding(in, real<Singles<1>>(in));

@@ -40,12 +40,14 @@ serve serve-simulated: export VLLM_WORKER_SHUTDOWN_TIMEOUT_SECONDS ?= 30
 serve: $(KERNELS)
 	.venv/bin/vllm serve $(MODEL) --quantization blockfp8 --host 127.0.0.1 $(ARGS)
 
-# vLLM's attention kernels in Triton have PTX, and its others do not. The sizes keep start-up short.
+# vLLM's attention kernels in Triton have PTX, and its others do not. A token takes seconds, so
+# batches and answers are short.
 serve-simulated: MODEL = HuggingFaceTB/SmolLM2-135M-Instruct
 serve-simulated: cuda
 	tests/gpusim/run $(SM) vllm serve $(MODEL) --quantization blockfp8 --host 127.0.0.1 \
 		--attention-backend TRITON_ATTN --enforce-eager --max-model-len 256 --max-num-seqs 2 \
-		--max-num-batched-tokens 16 --kv-cache-memory-bytes 32M $(ARGS)
+		--max-num-batched-tokens 16 --kv-cache-memory-bytes 32M \
+		--override-generation-config '{"temperature": 0, "max_new_tokens": 8}' $(ARGS)
 
 install: .venv/installed
 	$(call build,build/native,plugin,$(if $(BLOCKFP8_CUTLASS),-DBLOCKFP8_CUDA=OFF))

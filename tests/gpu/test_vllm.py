@@ -63,6 +63,10 @@ def test_without_the_flag_it_takes_its_own_platform_and_fp8(tmp_path):
 @pytest.mark.parametrize("peer", [vllm_peers.marlin, vllm_peers.cutlass], ids=lambda f: f.__name__)
 def test_benchs_dense_peers_reach_its_kernels(peer, capfd):
     x, weight = oracle.uneven(4, 256, BF16), blockfp8.quantize(oracle.uneven(256, 256).to(GPU))
+    if peer is vllm_peers.cutlass and torch.cuda.get_device_capability() < (9, 0):
+        with pytest.raises(RuntimeError, match="no CUTLASS kernel for block scales"):
+            peer(weight, Effort(1, 0))
+        return
     try:
         got = peer(weight, Effort(1, 0))(x.to(GPU))[0]()
     except RuntimeError:

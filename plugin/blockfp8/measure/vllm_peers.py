@@ -12,7 +12,10 @@ from blockfp8.measure.timing import Call, Effort
 
 def cutlass(weight: FP8Tensor, effort: Effort) -> Callable[[Tensor], list[Call]]:
     from vllm._custom_ops import cutlass_scaled_mm
+    from vllm.model_executor.layers.quantization.utils.w8a8_utils import cutlass_block_fp8_supported
 
+    if not cutlass_block_fp8_supported():  # on Ada, the op would read the scales as per channel
+        raise RuntimeError("vLLM has no CUTLASS kernel for block scales on this GPU")
     weights = effort.copies(weight.values)
 
     def calls(x: Tensor) -> list[Call]:

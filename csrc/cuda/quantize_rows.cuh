@@ -1,4 +1,4 @@
-// One thread's part in quantizing rows. It also runs on the host, which is how it is tested.
+// One thread's part in quantizing rows.
 #pragma once
 
 #include "cuda/quantize_rows.h"

@@ -4,8 +4,6 @@
 //   count()                      how many slices there are
 //   load(index, slice)           false if that slice's whole group is to be left out
 //   store(index, codes, scale)
-//
-// All but the shuffle also runs on the host, which is how it is tested.
 #pragma once
 
 #include <cuda_fp8.h>

@@ -4,9 +4,9 @@ import sys
 
 import torch
 
-from blockfp8.backends.checks import short_cases
-from blockfp8.backends.checks.subject import Subject
-from blockfp8.backends.selection import BACKENDS
+from blockfp8.ops.selection import BACKENDS
+from blockfp8.selftest.subject import Subject
+from blockfp8.selftest.suites import short_cases
 
 
 def main(name: str) -> None:

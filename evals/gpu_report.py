@@ -17,8 +17,8 @@ from typing import Any
 
 import torch
 
-from blockfp8.backends.selection import BACKENDS
 from blockfp8.measure.machine import describe_machine
+from blockfp8.ops.selection import BACKENDS
 from evals.command import RESULTS, positive, print_table
 
 SANITIZER_TOOLS = "memcheck", "racecheck", "synccheck"

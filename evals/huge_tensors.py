@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from blockfp8 import Experts, FP8Tensor, Linear, Q3KTensor, quantize, quantize_q3k
-from blockfp8.backends.selection import local_devices
+from blockfp8.ops.selection import local_devices
 from evals.command import print_table
 
 PERIOD, LONG = 384, 8192

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from blockfp8.backends.selection import BACKENDS, local_devices
+from blockfp8.ops.selection import BACKENDS, local_devices
 from tests import oracle
 
 assert not BACKENDS["cpu"].load(), "the tests need `make install`"

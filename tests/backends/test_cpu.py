@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from blockfp8.backends.cpu import Cpu
-from blockfp8.backends.isolation import check_isolated
 from blockfp8.formats import q3k
 from blockfp8.formats.fp8 import quantize
+from blockfp8.selftest.isolation import check_isolated
 from tests import oracle
 from tests.backends.emulated import EmulatedAvx512
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import blockfp8
-from blockfp8.backends.selection import choose
 from blockfp8.formats.fp8 import quantize
 from blockfp8.ops.experts import ExpertsRecipe
+from blockfp8.ops.selection import choose
 from tests import oracle
 from tests.experts import batch, stacks, want
 from tests.targets import each_backend, each_variant, pack_on

@@ -6,7 +6,6 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
-from blockfp8.backends.selection import local_devices
 from blockfp8.cli import app, bench_command
 from blockfp8.formats.fp8 import TENSOR_BLOCK
 from blockfp8.measure import ceiling, timing
@@ -17,6 +16,7 @@ from blockfp8.measure.bench_q3k import Q3KWorkload
 from blockfp8.measure.bench_quantizers import QuantizerWorkload
 from blockfp8.measure.ceiling import Ceiling
 from blockfp8.measure.peers import LINEAR_PEERS, LinearPeer
+from blockfp8.ops.selection import local_devices
 
 DEVICE = local_devices()[0].type
 

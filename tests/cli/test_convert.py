@@ -3,9 +3,9 @@ import json
 import pytest
 import torch
 
-from blockfp8.checkpoint.convert import steps, writer
 from blockfp8.checkpoint.errors import CheckpointError
-from blockfp8.checkpoint.inspection import inspect_model
+from blockfp8.convert import steps, writer
+from blockfp8.measure.inspection import inspect_model
 from tests import oracle
 from tests.checkpoint.forms import (
     FORMS,

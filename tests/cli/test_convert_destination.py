@@ -14,9 +14,9 @@ from pathlib import Path
 
 import pytest
 
-from blockfp8.checkpoint.convert import Conversion
-from blockfp8.checkpoint.convert.target import Request
 from blockfp8.checkpoint.errors import CheckpointError
+from blockfp8.convert import Conversion
+from blockfp8.convert.target import Request
 from tests.checkpoint.forms import edit_tensors, read_tensors, toy_folder
 from tests.cli.converting import convert
 

@@ -12,10 +12,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from blockfp8.checkpoint.convert import Conversion
-from blockfp8.checkpoint.convert.target import Request
 from blockfp8.checkpoint.errors import CheckpointError
-from blockfp8.checkpoint.inspection import inspect_model
+from blockfp8.convert import Conversion
+from blockfp8.convert.target import Request
+from blockfp8.measure.inspection import inspect_model
 from tests.checkpoint.forms import edit_config, read_config, read_tensors, toy_folder
 from tests.cli.converting import convert, refusal
 from tests.paths import MODEL

@@ -6,9 +6,9 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
-from blockfp8.backends.selection import BACKENDS
 from blockfp8.cli import app, verify_command
-from tests.backends.faulty import Faulty
+from blockfp8.ops.selection import BACKENDS
+from tests.selftest.faulty import Faulty
 
 
 @pytest.mark.slow

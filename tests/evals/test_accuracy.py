@@ -9,8 +9,8 @@ import pytest
 import torch
 import yaml
 
-from blockfp8.checkpoint.convert import Conversion
-from blockfp8.checkpoint.convert.target import Request
+from blockfp8.convert import Conversion
+from blockfp8.convert.target import Request
 from evals import answers
 from evals.drift import Prediction, measure_drift, predict
 from evals.server import QUANTIZED, serve

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import blockfp8
-from blockfp8.backends.selection import BACKENDS
+from blockfp8.ops.selection import BACKENDS
 from tests import oracle
 from tests.experts import batch, stacks, want
 from tests.targets import same_bits

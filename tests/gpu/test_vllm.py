@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import blockfp8
-from blockfp8.backends.selection import BACKENDS
 from blockfp8.measure import vllm_peers
 from blockfp8.measure.timing import Effort
+from blockfp8.ops.selection import BACKENDS
 from tests import oracle
 from tests.experts import batch, stacks, want
 from tests.serving.models import moe_model, save_fp8

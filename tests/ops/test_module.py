@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import blockfp8
-from blockfp8.backends.selection import local_devices
+from blockfp8.ops.selection import local_devices
 from tests import oracle
 from tests.experts import batch
 from tests.paths import DATA

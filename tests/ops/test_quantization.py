@@ -3,8 +3,8 @@ import torch
 
 import blockfp8
 from blockfp8.backends.cpu import Cpu
-from blockfp8.backends.selection import local_devices
 from blockfp8.ops import quantization
+from blockfp8.ops.selection import local_devices
 from tests import oracle
 from tests.targets import same_bits
 

@@ -5,10 +5,10 @@ import shutil
 import pytest
 import torch
 
-from blockfp8.checkpoint.convert import Conversion
-from blockfp8.checkpoint.convert.readers import READ_EXPERT_BY_EXPERT, READ_ONLY_AS_STACKS
-from blockfp8.checkpoint.convert.target import Request
-from blockfp8.checkpoint.inspection import inspect_model
+from blockfp8.convert import Conversion
+from blockfp8.convert.readers import READ_EXPERT_BY_EXPERT, READ_ONLY_AS_STACKS
+from blockfp8.convert.target import Request
+from blockfp8.measure.inspection import inspect_model
 from tests import oracle
 from tests.checkpoint.forms import (
     FORMS,

@@ -2,8 +2,8 @@
 
 import pytest
 
-from blockfp8.checkpoint.convert import Conversion
-from blockfp8.checkpoint.convert.target import Request
+from blockfp8.convert import Conversion
+from blockfp8.convert.target import Request
 from tests import oracle
 from tests.checkpoint.forms import read_config, read_tensors
 from tests.serving.models import random_model

@@ -149,7 +149,7 @@ def test_all_that_shapes_the_graph_is_in_the_language_models_cache_key(
     from vllm.compilation.caching import aot_compile_hash_factors
     from vllm.config import CompilationMode
 
-    from blockfp8.backends import selection
+    from blockfp8.ops import selection
 
     checkpoint = Checkpoint(qwen3_vl(), tmp_path)
     checkpoint.quantize()
@@ -185,7 +185,7 @@ def test_all_that_shapes_the_graph_is_in_the_language_models_cache_key(
 def test_a_classifier_is_quantized_as_inspect_says(tmp_path, configure):
     from transformers import AutoModelForSequenceClassification
 
-    from blockfp8.checkpoint.inspection import inspect_model
+    from blockfp8.measure.inspection import inspect_model
 
     classifier = AutoModelForSequenceClassification.from_config(random_model("qwen3").config)
     checkpoint = Checkpoint(classifier, tmp_path)

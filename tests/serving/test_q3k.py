@@ -4,9 +4,9 @@ import pytest
 from safetensors.torch import save_file
 
 from blockfp8 import quantize_q3k
-from blockfp8.checkpoint.convert import Conversion
-from blockfp8.checkpoint.convert.target import Request
-from blockfp8.checkpoint.inspection import inspect_model
+from blockfp8.convert import Conversion
+from blockfp8.convert.target import Request
+from blockfp8.measure.inspection import inspect_model
 from tests import oracle
 from tests.checkpoint.forms import Form, edit_config, is_projection, read_tensors
 from tests.serving.models import dequantized_model, moe_model, random_model, simulate

@@ -3,14 +3,14 @@ from pathlib import Path
 
 from rich.table import Column, Table
 
-from blockfp8.backends.selection import local_devices
-from blockfp8.backends.startup import describe_device, has_failed_before
 from blockfp8.cli.output import plain_console
 from blockfp8.cli.report import write_report
 from blockfp8.measure.bench import Measurement, backends_to_time
 from blockfp8.measure.ceiling import Ceiling, measure_ceiling
 from blockfp8.measure.schedule import Result, run_workloads, workloads_for
 from blockfp8.measure.timing import EFFORTS
+from blockfp8.ops.selection import local_devices
+from blockfp8.selftest.startup import describe_device, has_failed_before
 
 # Timings of one kernel differ by about this much from sample to sample.
 NOISE = {"cpu": 1.1, "cuda": 1.03}

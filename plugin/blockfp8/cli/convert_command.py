@@ -11,10 +11,10 @@ from rich.progress import (
 )
 
 from blockfp8._units import in_units
-from blockfp8.checkpoint.convert import Conversion
-from blockfp8.checkpoint.convert.target import Format, Request
 from blockfp8.checkpoint.errors import CheckpointError
 from blockfp8.cli.output import errors_as_messages, plain_console, printable
+from blockfp8.convert import Conversion
+from blockfp8.convert.target import Format, Request
 from blockfp8.formats.fp8 import TENSOR_BLOCK, WEIGHT_BLOCK
 
 BLOCKS = {"128x128": WEIGHT_BLOCK, "tensor": TENSOR_BLOCK, None: None}

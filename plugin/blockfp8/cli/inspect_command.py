@@ -4,11 +4,11 @@ from dataclasses import asdict
 from rich.table import Column, Table
 
 from blockfp8._units import in_units
-from blockfp8.backends.selection import NoBackend
 from blockfp8.checkpoint.errors import CheckpointError
-from blockfp8.checkpoint.inspection import Inspection, inspect_model
 from blockfp8.checkpoint.scheme import BLOCK_NAMES, VERSION, Scheme
 from blockfp8.cli.output import errors_as_messages, plain_console, printable
+from blockfp8.measure.inspection import Inspection, inspect_model
+from blockfp8.ops.selection import NoBackend
 
 
 def run(model: str, ranks: int, as_json: bool) -> None:

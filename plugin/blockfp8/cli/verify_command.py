@@ -5,9 +5,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from blockfp8.backends.selection import BACKENDS
 from blockfp8.cli.report import write_report
 from blockfp8.measure.verify import verify
+from blockfp8.ops.selection import BACKENDS
 
 STYLES = {"passed": "green", "failed": "bold red", "absent": "dim"}
 

@@ -9,10 +9,10 @@ from typing import NamedTuple
 import torch
 
 from blockfp8.backends.base import Backend
-from blockfp8.backends.selection import BACKENDS
-from blockfp8.backends.worker import first_line
 from blockfp8.measure.ceiling import Ceiling
 from blockfp8.measure.timing import Call, Effort, Sampler, interleaved_medians, sampler
+from blockfp8.ops.selection import BACKENDS
+from blockfp8.selftest.worker import first_line
 
 PEER_SETUP_SECONDS = 90  # DeepGEMM runs nvcc for nearly every shape and batch
 

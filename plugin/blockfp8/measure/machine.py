@@ -6,8 +6,8 @@ from datetime import date
 import torch
 import triton
 
-from blockfp8.backends.selection import local_devices
-from blockfp8.backends.startup import describe_device
+from blockfp8.ops.selection import local_devices
+from blockfp8.selftest.startup import describe_device
 
 
 def describe_machine() -> dict[str, object]:

@@ -6,11 +6,11 @@ from typing import NamedTuple, Protocol
 
 import torch
 
-from blockfp8.backends.worker import Send, Worker, WorkerLost, first_line
 from blockfp8.measure import bench_experts, bench_linear, bench_q3k, bench_quantizers
 from blockfp8.measure.bench import Benchmark, Measurement, Problem
 from blockfp8.measure.ceiling import Ceiling
 from blockfp8.measure.timing import Effort
+from blockfp8.selftest.worker import Send, Worker, WorkerLost, first_line
 
 CANDIDATE_SECONDS = 180.0  # a peer may import vLLM, and compile
 

@@ -7,9 +7,9 @@ from typing import Literal
 import torch
 
 from blockfp8.backends.base import Backend
-from blockfp8.backends.isolation import CheckDidNotRun, check_isolated
-from blockfp8.backends.selection import local_devices
-from blockfp8.backends.startup import remember
+from blockfp8.ops.selection import local_devices
+from blockfp8.selftest.isolation import CheckDidNotRun, check_isolated
+from blockfp8.selftest.startup import remember
 
 
 @dataclass(frozen=True)

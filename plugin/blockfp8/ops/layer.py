@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from blockfp8.backends.base import Backend, Packed
-from blockfp8.backends.selection import choose_for_dtypes
 from blockfp8.formats import Quantized
 from blockfp8.formats.fp8 import REAL_DTYPES, FP8Tensor, check_tensor
 from blockfp8.formats.q3k import Q3KTensor
 from blockfp8.ops.arguments import check_weight
 from blockfp8.ops.migration import migrate_packed_state
 from blockfp8.ops.packing import regrid
+from blockfp8.ops.selection import choose_for_dtypes
 
 SCALE_SUFFIX = "_scale_inv"  # as in DeepSeek's checkpoints
 

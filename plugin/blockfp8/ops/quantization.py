@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from blockfp8.backends.cpu import Cpu
-from blockfp8.backends.selection import BACKENDS, NoBackend, choose
 from blockfp8.formats import fp8, q3k
 from blockfp8.formats.fp8 import (
     ACTIVATION_BLOCK,
@@ -16,6 +15,7 @@ from blockfp8.formats.fp8 import (
     FP8Tensor,
 )
 from blockfp8.formats.q3k import Q3KTensor
+from blockfp8.ops.selection import BACKENDS, NoBackend, choose
 
 # The definition takes several times the memory of its input, so a stack goes through in pieces.
 PIECE_ELEMENTS = 1 << 18

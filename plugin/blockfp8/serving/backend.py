@@ -3,7 +3,7 @@
 import torch
 from vllm.config import get_current_vllm_config
 
-from blockfp8.backends.selection import Choice, choose
+from blockfp8.ops.selection import Choice, choose
 from blockfp8.serving.options import read_options
 from blockfp8.serving.source import Source
 

@@ -9,8 +9,8 @@ from weakref import WeakKeyDictionary
 
 from blockfp8._units import in_units
 from blockfp8.backends.base import Packed
-from blockfp8.backends.selection import Choice
 from blockfp8.formats import q3k
+from blockfp8.ops.selection import Choice
 
 logger = logging.getLogger(__name__)
 

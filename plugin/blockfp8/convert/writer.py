@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from blockfp8.checkpoint.convert.steps import Group, RoundingError, Step
 from blockfp8.checkpoint.files import Header
 from blockfp8.checkpoint.shards import INDEX_SUFFIX
+from blockfp8.convert.steps import Group, RoundingError, Step
 
 SHARD_BYTES = 4 << 30
 

@@ -8,16 +8,16 @@ from functools import cache
 import torch
 
 from blockfp8.backends.base import Backend
-from blockfp8.backends.selection import foresee, local_devices
 from blockfp8.checkpoint.choice import choose_weights
 from blockfp8.checkpoint.files import Folder
-from blockfp8.checkpoint.memory import Footprint, rank_footprints
 from blockfp8.checkpoint.model import open_checkpoint
 from blockfp8.checkpoint.scheme import BLOCK_NAMES, Scheme
 from blockfp8.checkpoint.servable import check_servable
 from blockfp8.formats import format_of
 from blockfp8.formats.fp8 import WEIGHT_BLOCK, Block
 from blockfp8.formats.grid import kernel_block
+from blockfp8.measure.memory import Footprint, rank_footprints
+from blockfp8.ops.selection import foresee, local_devices
 
 
 @dataclass

@@ -11,9 +11,9 @@ from blockfp8.backends.base import Backend
 from blockfp8.backends.cpu import Cpu
 from blockfp8.backends.cutlass import Cutlass
 from blockfp8.backends.reference import Reference
-from blockfp8.backends.startup import has_failed_before, startup_fault
 from blockfp8.backends.triton import Triton
 from blockfp8.formats.fp8 import REAL_DTYPES, Block
+from blockfp8.selftest.startup import has_failed_before, startup_fault
 
 logger = logging.getLogger(__name__)
 

@@ -7,11 +7,11 @@ from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
-from blockfp8.checkpoint.convert.card import CARD, LINKED_CARD
-from blockfp8.checkpoint.convert.config import is_same_model
 from blockfp8.checkpoint.errors import CheckpointError, LeavesFolder
 from blockfp8.checkpoint.files import CachedSnapshot, Files, Folder, leaves_folder
 from blockfp8.checkpoint.model import MODELOPT_CONFIG, Checkpoint, ModelConfig, config_name
+from blockfp8.convert.card import CARD, LINKED_CARD
+from blockfp8.convert.config import is_same_model
 
 # The same weights in another form, or the state of their training.
 _OTHER_FORM = re.compile(

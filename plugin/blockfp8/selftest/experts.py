@@ -7,7 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from blockfp8.backends.checks.subject import (
+from blockfp8.formats import Quantized, q3k
+from blockfp8.formats.fp8 import ACTIVATION_BLOCK, GATE_ACTIVATIONS, WEIGHT_BLOCK, Block
+from blockfp8.selftest.subject import (
     Case,
     Fault,
     Subject,
@@ -17,8 +19,6 @@ from blockfp8.backends.checks.subject import (
     row_errors,
     within,
 )
-from blockfp8.formats import Quantized, q3k
-from blockfp8.formats.fp8 import ACTIVATION_BLOCK, GATE_ACTIVATIONS, WEIGHT_BLOCK, Block
 
 # A last-bit difference in the first product can move one of the second's inputs by a whole code, or
 # change its group's scale. So a typical row is held to a few products' error, and the worst to what

@@ -14,7 +14,7 @@ import triton
 
 from blockfp8._native import library_path
 from blockfp8.backends.base import Backend
-from blockfp8.backends.isolation import CheckDidNotRun, Verdict, check_here, check_isolated
+from blockfp8.selftest.isolation import CheckDidNotRun, Verdict, check_here, check_isolated
 
 logger = logging.getLogger(__name__)
 
@@ -81,7 +81,9 @@ def _verdict_file(backend: Backend, device: torch.device) -> Path:
     key = hashlib.sha256(
         f"{describe_device(device)} {torch.__version__} {triton.__version__}".encode()
     )
-    for file in [*sorted(Path(__file__).parent.rglob("*.py")), library_path("cuda")]:
+    package = Path(__file__).parents[1]
+    sources = [file for part in ("backends", "selftest") for file in (package / part).rglob("*.py")]
+    for file in [*sorted(sources), library_path("cuda")]:
         key.update(file.read_bytes() if file else b"")
     cache_home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
     return cache_home / "blockfp8" / f"{backend.name}-{key.hexdigest()[:16]}.json"

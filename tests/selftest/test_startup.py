@@ -5,10 +5,11 @@ import os
 import pytest
 import torch
 
-from blockfp8.backends import isolation, selection
-from blockfp8.backends.startup import startup_fault
 from blockfp8.measure.verify import verify
-from tests.backends.faulty import CannotStart, Faulty
+from blockfp8.ops import selection
+from blockfp8.selftest import isolation
+from blockfp8.selftest.startup import startup_fault
+from tests.selftest.faulty import CannotStart, Faulty
 
 pytestmark = pytest.mark.slow
 

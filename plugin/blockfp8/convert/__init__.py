@@ -10,15 +10,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from blockfp8.backends.cpu import Cpu
-from blockfp8.checkpoint.convert.access import limit_access
-from blockfp8.checkpoint.convert.card import write_card
-from blockfp8.checkpoint.convert.config import ONLY_AS_STACKS, WEIGHTS_KEY, skip_list, with_scheme
-from blockfp8.checkpoint.convert.destination import check_destination, staged
-from blockfp8.checkpoint.convert.readers import needs_a_stack
-from blockfp8.checkpoint.convert.side_files import carry_over
-from blockfp8.checkpoint.convert.steps import RoundingError, plan_steps
-from blockfp8.checkpoint.convert.target import Request, choose_target
-from blockfp8.checkpoint.convert.writer import write_shards
 from blockfp8.checkpoint.errors import CheckpointError
 from blockfp8.checkpoint.files import Folder, Hub
 from blockfp8.checkpoint.model import Checkpoint, config_name, read_checkpoint, read_description
@@ -26,6 +17,15 @@ from blockfp8.checkpoint.scheme import BLOCK_NAMES
 from blockfp8.checkpoint.servable import check_servable
 from blockfp8.checkpoint.shards import transformers_entry
 from blockfp8.checkpoint.weights import Weight, find_weights
+from blockfp8.convert.access import limit_access
+from blockfp8.convert.card import write_card
+from blockfp8.convert.config import ONLY_AS_STACKS, WEIGHTS_KEY, skip_list, with_scheme
+from blockfp8.convert.destination import check_destination, staged
+from blockfp8.convert.readers import needs_a_stack
+from blockfp8.convert.side_files import carry_over
+from blockfp8.convert.steps import RoundingError, plan_steps
+from blockfp8.convert.target import Request, choose_target
+from blockfp8.convert.writer import write_shards
 from blockfp8.formats import format_of
 
 

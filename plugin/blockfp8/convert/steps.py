@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from blockfp8.backends.cpu import Cpu
-from blockfp8.checkpoint.convert.target import Target, spellings
 from blockfp8.checkpoint.errors import CheckpointError
 from blockfp8.checkpoint.files import DTYPES, Folder, Header
 from blockfp8.checkpoint.model import Checkpoint, load_scales
 from blockfp8.checkpoint.scales import INPUT_SCALES, ZERO_POINTS, companion
 from blockfp8.checkpoint.scheme import Scheme
 from blockfp8.checkpoint.weights import FP8_NAME, Q3K_NAME, REAL_NAMES, Weight
+from blockfp8.convert.target import Target, spellings
 from blockfp8.formats import Quantized, q3k
 from blockfp8.formats.fp8 import (
     GROUP,

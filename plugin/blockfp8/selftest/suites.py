@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from blockfp8.backends.checks.experts import ExpertsChecks
-from blockfp8.backends.checks.linear import LinearChecks
-from blockfp8.backends.checks.subject import Case, Subject
+from blockfp8.selftest.experts import ExpertsChecks
+from blockfp8.selftest.linear import LinearChecks
+from blockfp8.selftest.subject import Case, Subject
 
 
 def short_cases(subject: Subject) -> Iterator[Case]:

@@ -8,7 +8,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from blockfp8.backends.base import Packed
-from blockfp8.backends.checks.subject import (
+from blockfp8.backends.reference import Reference
+from blockfp8.formats import Quantized, format_of, fp8, q3k
+from blockfp8.formats.fp8 import ACTIVATION_BLOCK, FP8, GROUP, WEIGHT_BLOCK, Block, FP8Tensor
+from blockfp8.selftest.subject import (
     Case,
     Fault,
     Subject,
@@ -18,9 +21,6 @@ from blockfp8.backends.checks.subject import (
     row_errors,
     within,
 )
-from blockfp8.backends.reference import Reference
-from blockfp8.formats import Quantized, format_of, fp8, q3k
-from blockfp8.formats.fp8 import ACTIVATION_BLOCK, FP8, GROUP, WEIGHT_BLOCK, Block, FP8Tensor
 
 
 def finite_codes() -> Tensor:

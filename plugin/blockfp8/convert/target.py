@@ -7,7 +7,6 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from blockfp8.checkpoint.choice import choose_weights, named_weights
-from blockfp8.checkpoint.convert.readers import misread_weights
 from blockfp8.checkpoint.errors import CheckpointError
 from blockfp8.checkpoint.mamba import has_loader_of_its_own
 from blockfp8.checkpoint.model import Checkpoint
@@ -17,6 +16,7 @@ from blockfp8.checkpoint.scheme import BLOCK_NAMES, Activations, Scheme
 from blockfp8.checkpoint.servable import is_rearranged
 from blockfp8.checkpoint.shards import MISTRAL
 from blockfp8.checkpoint.weights import REAL_NAMES, Weight
+from blockfp8.convert.readers import misread_weights
 from blockfp8.formats import q3k
 from blockfp8.formats.fp8 import (
     ACTIVATION_BLOCK,

@@ -10,10 +10,10 @@ from typing import Literal
 import torch
 from triton import knobs
 
-from blockfp8.backends import checks
 from blockfp8.backends.base import Backend
-from blockfp8.backends.checks.subject import Fault, Subject
-from blockfp8.backends.worker import Send, Worker, WorkerKilled, WorkerLost, first_line
+from blockfp8.selftest import suites
+from blockfp8.selftest.subject import Fault, Subject
+from blockfp8.selftest.worker import Send, Worker, WorkerKilled, WorkerLost, first_line
 
 Suite = Literal["short_cases", "all_cases"]
 
@@ -61,7 +61,7 @@ def _check(subject: Subject, suite: Suite, announce: Callable[[str], None]) -> V
     verdict, name = Verdict(subject.variant), "setting up"
     try:
         with _torchs_defaults():
-            for name, run in getattr(checks, suite)(subject):
+            for name, run in getattr(suites, suite)(subject):
                 announce(name)
                 verdict.errors[name] = run()
     except Exception as error:

@@ -1,5 +1,5 @@
-// What the CPU and CUDA bindings share: checking arguments and allocating results for the ops that
-// plugin/blockfp8/backends/base.py defines. Kernels trust whatever passes these checks.
+// What the CPU and CUDA bindings share: checking arguments and allocating results. Kernels
+// trust whatever passes these checks.
 #pragma once
 
 #include <torch/csrc/stable/library.h>

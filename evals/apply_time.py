@@ -11,7 +11,10 @@ import torch
 from vllm import distributed
 from vllm.config import VllmConfig, set_current_vllm_config
 
+from blockfp8.backends.base import Backend, ExpertsCall, Packed, Routes
+from blockfp8.backends.variants import Launch
 from blockfp8.measure.timing import Call, interleaved_medians, sampler
+from blockfp8.ops.selection import USUAL_OPERANDS
 from blockfp8.serving.config import BlockFp8Config
 from evals.command import print_table
 
@@ -26,6 +29,10 @@ def load_dummy_weights(layer: Any) -> Any:
     return layer.quant_method
 
 
+def fastest_launch(backend: Backend) -> Launch:
+    return Launch(backend.variants(torch.device("cpu"))[0], USUAL_OPERANDS)
+
+
 def linear_calls(x: torch.Tensor) -> tuple[Call, Call]:
     from vllm.model_executor.layers.linear import ReplicatedLinear
 
@@ -38,7 +45,8 @@ def linear_calls(x: torch.Tensor) -> tuple[Call, Call]:
         prefix="layers.0.fc",
     )
     method = load_dummy_weights(layer)
-    op = partial(method.backend.ops.linear, x, layer.weight, layer.weight_scale_inv, 0, False)
+    weight = Packed(layer.weight, layer.weight_scale_inv)
+    op = partial(method.backend.linear, x, weight, fastest_launch(method.backend))
     return partial(method.apply, layer, x, None), op
 
 
@@ -52,13 +60,13 @@ def experts_calls(x: torch.Tensor) -> tuple[Call, Call]:
     }
     layer = FusedMoEFactory(2, 1, SIZE, SIZE, **options).routed_experts
     method, ids, weights = load_dummy_weights(layer), torch.full((1, 1), -1).int(), torch.ones(1, 1)
-    packed = (
-        layer.w13_weight,
-        layer.w13_weight_scale_inv,
-        layer.w2_weight,
-        layer.w2_weight_scale_inv,
+    gate_up = Packed(layer.w13_weight, layer.w13_weight_scale_inv)
+    down, launches = (
+        Packed(layer.w2_weight, layer.w2_weight_scale_inv),
+        2 * (fastest_launch(method.backend),),
     )
-    op = partial(method.backend.ops.experts, x, ids, weights, *packed, "silu", False, 1)
+    call = ExpertsCall(x, Routes(ids, 2), weights, gate_up, down, "silu", launches, x.clone())
+    op = partial(method.backend.fused_experts, call)
     return partial(method.apply, layer, x, weights, ids), op
 
 

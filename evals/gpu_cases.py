@@ -17,7 +17,7 @@ def main(name: str) -> None:
         torch.manual_seed(0)
         for case in short_cases(Subject(backend, variant, gpu)):
             if "CUDA graph" not in case.name:  # a capture needs torch's caching allocator
-                print(f"passed {variant}, {case.name}: {case.run():.1e}")
+                print(f"passed {variant.name}, {case.name}: {case.run():.1e}")
 
 
 if __name__ == "__main__":

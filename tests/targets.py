@@ -1,10 +1,11 @@
 """Whatever this machine can run, as test parameters."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 
+from blockfp8.backends.base import Packed
+from blockfp8.backends.variants import Gemm, Operands, Work, sm_count
+from blockfp8.formats import fp8
 from blockfp8.ops.selection import BACKENDS, local_devices
 from tests import oracle
 
@@ -23,30 +24,49 @@ each_backend = pytest.mark.parametrize(("backend", "device"), _BACKENDS)
 each_native_backend = pytest.mark.parametrize(
     ("backend", "device"), [p for p in _BACKENDS if p.values[0].name in ("cpu", "cutlass")]
 )
-each_variant = pytest.mark.parametrize(
-    ("backend", "device", "variant"),
-    [
-        pytest.param(b, d, v, id=f"{b.name}-{d.type}-{v}")
-        for b, d in _TARGETS
-        for v in b.variants(d)
-    ],
-)
-each_gpu_variant = pytest.mark.parametrize(
-    ("backend", "device", "variant"),
-    [p for p in each_variant.args[1] if p.values[0].needs_startup_check(p.values[1])],
-)
+
+
+def each_variant_for(work, activations=fp8.E4M3, on_gpus_only=False):
+    return pytest.mark.parametrize(
+        ("backend", "device", "variant"),
+        [
+            pytest.param(b, d, v, id=f"{b.name}-{d.type}-{v.name}")
+            for b, d in _TARGETS
+            for v in b.variants(d)
+            if v.work & work and activations in v.activations
+            if b.needs_startup_check(d) or not on_gpus_only
+        ],
+    )
+
+
+each_variant = each_variant_for(Work.LINEAR)
 
 
 def pack_on(backend, device, weight):
     """A backend pads a weight for the device that it is on."""
-    tensors = {
-        name: part.to(device) for name, part in vars(weight).items() if torch.is_tensor(part)
-    }
-    return backend.pack(replace(weight, **tensors))
+    return backend.arrange(Packed.of(weight).to(device))
+
+
+def launches(variant, x, packed, activations=None, routes=1):
+    """Every way in which a variant can multiply these, the one that it prefers first."""
+    activations = activations or packed.encoding.format.activations()
+    operands = Operands(packed.encoding, activations, x.dtype)
+    gemm = Gemm.of(operands, packed.codes.shape, len(x), routes)
+    return sorted(variant.launches(gemm, sm_count(x.device)), key=lambda launch: launch.cost)
+
+
+def multiply(backend, variant, x, packed, lead=0, activations=None):
+    return backend.linear(x, packed, launches(variant, x, packed, activations)[0], lead)
+
+
+def takes(backend, device, work, encoding=fp8.BLOCKWISE, activations=None, dtype=torch.bfloat16):
+    operands = Operands(encoding, activations or encoding.format.activations(), dtype)
+    return any(v.work & work and v.takes(operands) for v in backend.variants(device))
 
 
 def dtypes_of(backend):
-    return [dtype for dtype in oracle.TOLERANCE if not backend.declines((128, 128), dtype)]
+    [device, *_] = (device for each, device in _TARGETS if each is backend)
+    return [dtype for dtype in oracle.TOLERANCE if takes(backend, device, Work.LINEAR, dtype=dtype)]
 
 
 def tolerance(dtype, device):

@@ -5,6 +5,7 @@
 #include "cpu/blocks.h"
 #include "cpu/layers.h"
 #include "experts_op.h"
+#include "instruction_sets.h"
 #include "rows_op.h"
 
 namespace blockfp8::cpu {
@@ -20,17 +21,9 @@ const std::vector<Variant>& supported_variants() {
   static const auto variants = [] {
     std::vector<Variant> found;
 #ifdef __x86_64__
-    if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
-        __builtin_cpu_supports("avx512vnni")) {
-      if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vbmi")) {
-        found.push_back({"avx512", &kAvx512Bf16});
-      }
-      found.push_back({"avx512-fp32", &kAvx512Fp32});
-    }
-    // Every CPU with these two has F16C, which older compilers cannot ask for.
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-      found.push_back({"avx2", &kAvx2});
-    }
+    if (uses_avx512_bf16()) found.push_back({"avx512", &kAvx512Bf16});
+    if (uses_avx512_vnni()) found.push_back({"avx512-fp32", &kAvx512Fp32});
+    if (uses_avx2()) found.push_back({"avx2", &kAvx2});
 #endif
     found.push_back({"portable", &kPortable});
     return found;
@@ -68,8 +61,30 @@ Projection check_operand(const Tensor& weight, const Tensor& scales, const Tenso
   return projection;
 }
 
-// Packed Q3_K is told from FP8 by the dtype of its scales.
-bool is_q3k(const Tensor& scales) { return scales.scalar_type() == ScalarType::Half; }
+// A weight's format and its activations', by the names that plugin/blockfp8/formats gives them.
+struct Formats {
+  bool is_q3k, is_weight_only, pow2;
+
+  Formats(std::string_view weight, std::string_view activations)
+      : is_q3k(weight == "Q3_K"),
+        is_weight_only(activations == "unquantized"),
+        pow2(activations == "e4m3-pow2") {
+    const bool is_fp8 = weight == "FP8" && (activations == "e4m3" || pow2 || is_weight_only);
+    STD_TORCH_CHECK(is_q3k ? activations == "int8" : is_fp8, "no kernel multiplies ", weight,
+                    " by ", activations, " activations");
+  }
+
+  Weight of_fp8(const Projection& weight) const {
+    return is_weight_only ? Weight(WeightOnly{weight}) : Weight(weight);
+  }
+
+  // Unquantized activations need kernels whose operands hold every value of x's dtype.
+  const Kernels& kernels(const std::string& variant, const Tensor& x) const {
+    const Kernels& named = kernels_named(variant);
+    const bool fits = named.operand_bytes == 4 || x.scalar_type() == ScalarType::BFloat16;
+    return fits || !is_weight_only ? named : kernels_named("avx512-fp32");
+  }
+};
 
 q3k::Projection check_q3k(const Tensor& codes, const Tensor& scales, int axes, const Tensor& x) {
   check_tensor("weight", codes, axes, ScalarType::Byte, x);
@@ -83,9 +98,11 @@ q3k::Projection check_q3k(const Tensor& codes, const Tensor& scales, int axes, c
           features, blocks};
 }
 
-Weight check_matrix(const Tensor& codes, const Tensor& scales, const Tensor& x, int64_t lead) {
-  if (!is_q3k(scales))
-    return check_operand(codes, scales, x, check_quantize(x, lead, false).groups);
+Weight check_matrix(const Tensor& codes, const Tensor& scales, Formats formats, const Tensor& x,
+                    int64_t lead) {
+  if (!formats.is_q3k) {
+    return formats.of_fp8(check_operand(codes, scales, x, check_quantize(x, lead, false).groups));
+  }
   const q3k::Projection weight = check_q3k(codes, scales, 2, x);
   STD_TORCH_CHECK(
       x.dim() == 2 && 0 <= lead && lead < q3k::kBlock &&
@@ -94,15 +111,19 @@ Weight check_matrix(const Tensor& codes, const Tensor& scales, const Tensor& x, 
   return weight;
 }
 
-Weight check_stack(const char* name, const Tensor& codes, const Tensor& scales, const Tensor& x) {
-  if (is_q3k(scales)) return check_q3k(codes, scales, 3, x);
+Weight check_stack(const char* name, const Tensor& codes, const Tensor& scales, Formats formats,
+                   const Tensor& x) {
+  if (formats.is_q3k) return check_q3k(codes, scales, 3, x);
   const Projection weight = check_projection(name, codes, scales, x, kPanel);
   check_scales(weight);
-  return weight;
+  return formats.of_fp8(weight);
 }
 
-std::tuple<Tensor, Tensor> quantize(Tensor x, int64_t lead, bool pow2, std::string variant) {
-  QuantizeProblem problem = check_quantize(x, lead, pow2);
+std::tuple<Tensor, Tensor> quantize(Tensor x, std::string format, int64_t lead,
+                                    std::string variant) {
+  STD_TORCH_CHECK(format == "e4m3" || format == "e4m3-pow2", format,
+                  " has no quantizer of its own");
+  QuantizeProblem problem = check_quantize(x, lead, /*pow2=*/format != "e4m3");
   auto [codes, scales] = allocate_result(problem, x);
   run_quantize(kernels_named(variant), problem, dtype_of(x.scalar_type()));
   return {codes, scales};
@@ -178,68 +199,29 @@ Tensor gemm(Tensor codes, Tensor scales, Tensor weight, Tensor weight_scales, Sc
 }
 
 // The codes get no tensor here: with caches cold, allocating one costs a few percent at one token.
-Tensor multiply(const Kernels& kernels, const Tensor& x, const Weight& weight, int64_t lead,
-                bool pow2) {
+Tensor linear(Tensor x, Tensor codes, Tensor scales, std::string format, std::string activations,
+              int64_t lead, std::string variant) {
+  const Formats formats(format, activations);
+  const Weight weight = check_matrix(codes, scales, formats, x, lead);
   const ScalarType dtype = x.scalar_type();
   const Rows input{x.const_data_ptr(), dtype_of(dtype), x.size(0), x.size(1),
-                   x.stride(0),        x.stride(1),     lead,      pow2};
+                   x.stride(0),        x.stride(1),     lead,      formats.pow2};
   Tensor out = empty_beside(x, {input.tokens, weight.features}, dtype);
-  run_linear(kernels, input, weight, out.mutable_data_ptr());
+  run_linear(formats.kernels(variant, x), input, weight, out.mutable_data_ptr());
   return out;
 }
 
-Tensor multiply(const Kernels& kernels, const ExpertsCall& call, const Weight& gate_up,
-                const Weight& down) {
-  const Dtype dtype = dtype_of(call.x.scalar_type());
-  return call.in_chunks(gate_up, down,
-                        [&](const Experts& problem) { run_experts(kernels, problem, dtype); });
-}
-
-Tensor linear(Tensor x, Tensor weight, Tensor weight_scales, int64_t lead, bool pow2,
-              std::string variant) {
-  return multiply(kernels_named(variant), x, check_matrix(weight, weight_scales, x, lead), lead,
-                  pow2);
-}
-
-Tensor experts(Tensor x, Tensor ids, Tensor weights, Tensor gate_up, Tensor gate_up_scales,
-               Tensor down, Tensor down_scales, std::string activation, bool pow2,
-               int64_t chunk_tokens, std::string variant) {
-  const Weight first = check_stack("gate_up", gate_up, gate_up_scales, x);
-  const Weight second = check_stack("down", down, down_scales, x);
-  return multiply(
-      kernels_named(variant),
-      {x, ids, weights, gate_up, gate_up_scales, down, down_scales, activation, pow2, chunk_tokens},
-      first, second);
-}
-
-// Those whose operands hold every value of x's dtype.
-const Kernels& weight_only_kernels(const std::string& variant, const Tensor& x) {
-  const Kernels& kernels = kernels_named(variant);
-  const bool fits = kernels.operand_bytes == 4 || x.scalar_type() == ScalarType::BFloat16;
-  return fits ? kernels : kernels_named("avx512-fp32");
-}
-
-WeightOnly as_weight_only(const Weight& weight) {
-  const auto* fp8 = std::get_if<Projection>(&weight.packed);
-  STD_TORCH_CHECK(fp8, "a weight-only layer must be FP8");
-  return {*fp8};
-}
-
-Tensor weight_only_linear(Tensor x, Tensor weight, Tensor weight_scales, int64_t lead,
-                          std::string variant) {
-  const WeightOnly matrix = as_weight_only(check_matrix(weight, weight_scales, x, lead));
-  return multiply(weight_only_kernels(variant, x), x, matrix, lead, /*pow2=*/false);
-}
-
-Tensor weight_only_experts(Tensor x, Tensor ids, Tensor weights, Tensor gate_up,
-                           Tensor gate_up_scales, Tensor down, Tensor down_scales,
-                           std::string activation, int64_t chunk_tokens, std::string variant) {
-  const WeightOnly first = as_weight_only(check_stack("gate_up", gate_up, gate_up_scales, x));
-  const WeightOnly second = as_weight_only(check_stack("down", down, down_scales, x));
-  return multiply(weight_only_kernels(variant, x),
-                  {x, ids, weights, gate_up, gate_up_scales, down, down_scales, activation,
-                   /*pow2=*/false, chunk_tokens},
-                  first, second);
+void experts(Tensor x, Tensor ids, Tensor weights, Tensor gate_up, Tensor gate_up_scales,
+             std::string gate_up_format, std::string gate_up_activations, Tensor down,
+             Tensor down_scales, std::string down_format, std::string down_activations,
+             std::string activation, Tensor out, std::string variant) {
+  const Formats first(gate_up_format, gate_up_activations), second(down_format, down_activations);
+  const ExpertsCall call{x,  ids, weights, gate_up, down, activation, first.pow2 || second.pow2,
+                         out};
+  run_experts(first.kernels(variant, x),
+              call.check(check_stack("gate_up", gate_up, gate_up_scales, first, x),
+                         check_stack("down", down, down_scales, second, x)),
+              dtype_of(x.scalar_type()));
 }
 
 std::vector<std::string> variants() {
@@ -252,6 +234,20 @@ std::vector<std::string> variants() {
 
 STABLE_TORCH_LIBRARY_FRAGMENT(blockfp8, library) {
   library.def("cpu_variants() -> str[]");
+  library.def("cpu_quantize(Tensor x, str format, int lead, str variant) -> (Tensor, Tensor)");
+  library.def("cpu_quantize_rows(Tensor x, bool pow2, str variant) -> (Tensor, Tensor)");
+  library.def(
+      "cpu_gemm(Tensor codes, Tensor scales, Tensor weight, Tensor weight_scales, ScalarType "
+      "dtype, "
+      "str variant) -> Tensor");
+  library.def(
+      "cpu_linear(Tensor x, Tensor weight, Tensor weight_scales, str format, str activations, "
+      "int lead, str variant) -> Tensor");
+  library.def(
+      "cpu_experts(Tensor x, Tensor ids, Tensor weights, "
+      "Tensor gate_up, Tensor gate_up_scales, str gate_up_format, str gate_up_activations, "
+      "Tensor down, Tensor down_scales, str down_format, str down_activations, "
+      "str activation, Tensor(a!) out, str variant) -> ()");
   library.def("cpu_encode_q3k(Tensor reals, str variant=\"\") -> (Tensor, float)");
   library.def(
       "cpu_encode_blocks(Tensor reals, Tensor(a!) codes, Tensor(b!) scales, int height, int width, "
@@ -278,8 +274,6 @@ STABLE_TORCH_LIBRARY_IMPL(blockfp8, CPU, library) {
   library.impl("cpu_gemm", TORCH_BOX(&gemm));
   library.impl("cpu_experts", TORCH_BOX(&experts));
   library.impl("cpu_linear", TORCH_BOX(&linear));
-  library.impl("cpu_weight_only_linear", TORCH_BOX(&weight_only_linear));
-  library.impl("cpu_weight_only_experts", TORCH_BOX(&weight_only_experts));
 }
 
 }  // namespace blockfp8::cpu

@@ -2,13 +2,12 @@
 #include <torch/csrc/stable/accelerator.h>
 
 #include <array>
-#include <cstdlib>
 #include <limits>
 #include <optional>
 #include <utility>
 #include <vector>
 
-#include "cuda/choice.h"
+#include "cuda/gemm_table.h"
 #include "cuda/launch.h"
 #include "cuda/quantize_rows.h"
 #include "experts_op.h"
@@ -67,11 +66,10 @@ Device device_of(const Tensor& tensor) {
 }
 
 // Every GEMM is found through this, so none is launched on a GPU that it was not compiled for.
-Gpu gpu_of(const Device& device) {
+Arch arch_of(const Device& device) {
   const int major = attribute(cudaDevAttrComputeCapabilityMajor, device.index);
   STD_TORCH_CHECK(is_built(major), "this library has no kernels for compute capability ", major);
-  const char* invariant = std::getenv("VLLM_BATCH_INVARIANT");
-  return {static_cast<Arch>(major), device.sm_count, invariant && std::atoi(invariant) != 0};
+  return static_cast<Arch>(major);
 }
 
 // The memory is held by `owner`. Once that is gone, torch reuses it only in the stream's order.
@@ -103,31 +101,31 @@ void check_operand(const Projection& weight, int64_t tokens) {
   check_aligned(weight.weight);
 }
 
-int gemm_named(Arch arch, Work work, const std::string& name) {
-  for (int index = 0; index < kGemmCount; ++index) {
-    const GemmConfig& gemm = kGemms[index];
-    if (gemm.arch == arch && gemm.work == work && name == gemm.name()) return index;
-  }
-  STD_TORCH_CHECK(false, "cutlass has no variant named ", name, " for this GPU");
+const Launcher& launcher_of(int64_t row, Arch arch, Work work) {
+  STD_TORCH_CHECK(
+      0 <= row && row < kGemmCount && kGemms[row].arch == arch && kGemms[row].work == work, "row ",
+      row, " of the table is not for this GPU and this work");
+  return kLaunchers[row];
 }
 
-Activations run_quantizer(const Tensor& x, int64_t lead, bool pow2) {
+std::tuple<Tensor, Tensor> quantize(Tensor x, int64_t lead, bool pow2) {
   check_input(x);
   const DeviceGuard guard(x.get_device_index());
   QuantizeProblem problem = check_quantize(x, lead, pow2);
   Activations result = allocate_result(problem, x);
   launch_quantize(problem, device_of(x).stream);
-  return result;
+  return {result.codes, result.scales};
 }
 
-Tensor run_gemm(const Activations& input, const Tensor& weight, const Tensor& weight_scales,
-                const std::string& variant, bool follows_quantizer) {
+Tensor gemm(Tensor codes, Tensor scales, Tensor weight, Tensor weight_scales, int64_t row,
+            bool follows_quantizer) {
+  const Activations input{codes, scales};
   STD_TORCH_CHECK(input.codes.is_cuda(), "the codes must be on a GPU");
   const DeviceGuard guard(input.codes.get_device_index());
   const Device device = device_of(input.codes);
-  const Gpu gpu = gpu_of(device);
+  const Arch arch = arch_of(device);
   const Projection projection = check_weight(weight, weight_scales, input.codes,
-                                             check_activations(input), feature_multiple(gpu.arch));
+                                             check_activations(input), feature_multiple(arch));
   const int64_t tokens = input.codes.size(0), features = projection.features;
   check_operand(projection, tokens);
   check_aligned(input.codes.const_data_ptr());
@@ -144,19 +142,13 @@ Tensor run_gemm(const Activations& input, const Tensor& weight, const Tensor& we
                             static_cast<int>(tokens),
                             static_cast<int>(features),
                             static_cast<int>(projection.depth())};
-  const int index = variant.empty() ? choose_dense(gpu, tokens, features, projection.groups)
-                                    : gemm_named(gpu.arch, kDense, variant);
   std::optional<Tensor> workspace;
-  kLaunchers[index].dense(problem, device, allocator(weight, workspace), follows_quantizer);
+  launcher_of(row, arch, kDense)
+      .dense(problem, device, allocator(weight, workspace), follows_quantizer);
   return out;
 }
 
-std::tuple<Tensor, Tensor> quantize(Tensor x, int64_t lead, bool pow2, std::string /*variant*/) {
-  auto [codes, scales] = run_quantizer(x, lead, pow2);
-  return {codes, scales};
-}
-
-std::tuple<Tensor, Tensor> quantize_rows(Tensor x, bool pow2, std::string /*variant*/) {
+std::tuple<Tensor, Tensor> quantize_rows(Tensor x, bool pow2) {
   check_input(x);
   const DeviceGuard guard(x.get_device_index());
   auto [codes, scales] = allocate_rows(x);
@@ -172,59 +164,55 @@ std::tuple<Tensor, Tensor> quantize_rows(Tensor x, bool pow2, std::string /*vari
   return {codes, scales};
 }
 
-Tensor gemm(Tensor codes, Tensor scales, Tensor weight, Tensor weight_scales, ScalarType dtype,
-            std::string variant) {
-  STD_TORCH_CHECK(dtype == ScalarType::BFloat16, "cutlass gives bfloat16, not ", dtype);
-  return run_gemm({codes, scales}, weight, weight_scales, variant, /*follows_quantizer=*/false);
-}
-
-Tensor linear(Tensor x, Tensor weight, Tensor weight_scales, int64_t lead, bool pow2,
-              std::string variant) {
-  return run_gemm(run_quantizer(x, lead, pow2), weight, weight_scales, variant,
-                  /*follows_quantizer=*/true);
-}
-
-Tensor experts(Tensor x, Tensor ids, Tensor weights, Tensor gate_up, Tensor gate_up_scales,
-               Tensor down, Tensor down_scales, std::string activation, bool pow2,
-               int64_t chunk_tokens, std::string variant) {
+void experts(Tensor x, Tensor ids, Tensor weights, Tensor gate_up, Tensor gate_up_scales,
+             Tensor down, Tensor down_scales, std::string activation, bool pow2, Tensor out,
+             int64_t row) {
   check_input(x);
   const DeviceGuard guard(x.get_device_index());
   const Device device = device_of(x);
-  const Gpu gpu = gpu_of(device);
-  const ExpertsCall call{x,    ids,         weights,    gate_up, gate_up_scales,
-                         down, down_scales, activation, pow2,    chunk_tokens};
-  const int64_t multiple = feature_multiple(gpu.arch);
-  const Projection first = check_projection("gate_up", gate_up, gate_up_scales, x, multiple);
-  const Projection second = check_projection("down", down, down_scales, x, multiple);
-  return call.in_chunks(first, second, [&](const ExpertsProblem& problem) {
-    STD_TORCH_CHECK(problem.experts <= kMaxExperts, "cutlass takes up to ", kMaxExperts,
-                    " experts");
-    check_operand(problem.gate_up, problem.routes());
-    check_operand(problem.down, problem.routes());
-    const int index = variant.empty() ? choose_grouped(gpu, problem.routes(), problem.experts)
-                                      : gemm_named(gpu.arch, kGrouped, variant);
-    std::optional<Tensor> scratch;
-    kLaunchers[index].grouped(problem, device, allocator(x, scratch));
-  });
+  const Arch arch = arch_of(device);
+  const int64_t multiple = feature_multiple(arch);
+  const ExpertsProblem problem =
+      ExpertsCall{x, ids, weights, gate_up, down, activation, pow2, out}.check(
+          check_projection("gate_up", gate_up, gate_up_scales, x, multiple),
+          check_projection("down", down, down_scales, x, multiple));
+  STD_TORCH_CHECK(problem.experts <= kMaxExperts, "cutlass takes up to ", kMaxExperts, " experts");
+  check_operand(problem.gate_up, problem.routes());
+  check_operand(problem.down, problem.routes());
+  check_aligned(problem.out);
+  std::optional<Tensor> scratch;
+  launcher_of(row, arch, kGrouped).grouped(problem, device, allocator(x, scratch));
 }
 
-std::vector<std::string> variants(int64_t major, bool grouped) {
-  std::vector<std::string> names;
-  for (const GemmConfig& gemm : kGemms) {
-    const bool fits = gemm.arch == major && gemm.work == (grouped ? kGrouped : kDense);
-    if (fits && is_built(gemm.arch)) names.emplace_back(gemm.name());
+// The rows for one family of GPUs, one after another.
+std::vector<int64_t> table(int64_t major) {
+  std::vector<int64_t> fields;
+  for (int row = 0; row < kGemmCount; ++row) {
+    const GemmConfig& gemm = kGemms[row];
+    if (gemm.arch != major || !is_built(gemm.arch)) continue;
+    fields.insert(fields.end(), {row, gemm.work == kGrouped, gemm.role == kStreamK,
+                                 gemm.tile_tokens, gemm.tile_features});
   }
-  return names;
+  return fields;
 }
 
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(blockfp8, library) {
-  library.def("cutlass_variants(int major, bool grouped) -> str[]");
+  library.def("cutlass_table(int major) -> int[]");
+  library.def("cutlass_quantize(Tensor x, int lead, bool pow2) -> (Tensor, Tensor)");
+  library.def("cutlass_quantize_rows(Tensor x, bool pow2) -> (Tensor, Tensor)");
+  library.def(
+      "cutlass_gemm(Tensor codes, Tensor scales, Tensor weight, Tensor weight_scales, int row, "
+      "bool follows_quantizer) -> Tensor");
+  library.def(
+      "cutlass_experts(Tensor x, Tensor ids, Tensor weights, Tensor gate_up, Tensor "
+      "gate_up_scales, "
+      "Tensor down, Tensor down_scales, str activation, bool pow2, Tensor(a!) out, int row) -> ()");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(blockfp8, CompositeExplicitAutograd, library) {
-  library.impl("cutlass_variants", TORCH_BOX(&variants));
+  library.impl("cutlass_table", TORCH_BOX(&table));
 }
 
 STABLE_TORCH_LIBRARY_IMPL(blockfp8, CUDA, library) {
@@ -232,7 +220,6 @@ STABLE_TORCH_LIBRARY_IMPL(blockfp8, CUDA, library) {
   library.impl("cutlass_quantize_rows", TORCH_BOX(&quantize_rows));
   library.impl("cutlass_gemm", TORCH_BOX(&gemm));
   library.impl("cutlass_experts", TORCH_BOX(&experts));
-  library.impl("cutlass_linear", TORCH_BOX(&linear));
 }
 
 }  // namespace blockfp8::cuda

@@ -5,11 +5,10 @@
 #include <torch/csrc/stable/tensor.h>
 
 #include <algorithm>
-#include <cstdlib>
 #include <initializer_list>
-#include <string_view>
 
 #include "host/element.h"
+#include "instruction_sets.h"
 
 namespace blockfp8::host {
 
@@ -25,25 +24,6 @@ template <typename T>
 constexpr Element kElement = std::is_same_v<T, c10::BFloat16> ? Element::kBFloat16
                              : std::is_same_v<T, c10::Half>   ? Element::kFloat16
                                                               : Element::kFloat32;
-
-#ifdef __x86_64__
-// Like torch's own kernels, ours obey ATEN_CPU_CAPABILITY.
-inline bool is_held_to(std::string_view capability) {
-  const char* named = std::getenv("ATEN_CPU_CAPABILITY");
-  return named != nullptr && named == capability;
-}
-
-inline bool uses_avx2() {
-  static const bool uses =
-      !is_held_to("default") && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  return uses;
-}
-
-inline bool uses_avx512() {
-  static const bool uses = uses_avx2() && !is_held_to("avx2") && __builtin_cpu_supports("avx512bw");
-  return uses;
-}
-#endif
 
 // Raises unless `tensor` is on the CPU with this dtype and shape, and is dense in its last axis.
 inline void check_tensor(const char* name, const Tensor& tensor, ScalarType dtype,

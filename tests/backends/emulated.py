@@ -9,6 +9,3 @@ from tests.paths import NATIVE_TEST_BUILD
 class EmulatedAvx512(Cpu):
     def load(self):
         torch.ops.load_library(NATIVE_TEST_BUILD / "libemulated_avx512.so")
-
-    def variants(self, device):
-        return ["avx512", "avx512-fp32"]

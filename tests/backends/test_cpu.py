@@ -10,10 +10,12 @@ from blockfp8.formats.fp8 import quantize
 from blockfp8.selftest.isolation import check_isolated
 from tests import oracle
 from tests.backends.emulated import EmulatedAvx512
+from tests.targets import multiply
 
 CPU = torch.device("cpu")
 
 assert Cpu().load() is None
+NAMES = [variant.name for variant in Cpu().variants(CPU)]
 
 
 def test_variants_follow_the_processors_flags():
@@ -24,18 +26,18 @@ def test_variants_follow_the_processors_flags():
         "avx2": {"avx2", "fma"},
         "portable": set(),
     }
-    assert Cpu().variants(CPU) == [name for name, needed in needs.items() if needed <= flags]
+    assert [name for name, needed in needs.items() if needed <= flags] == NAMES
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="built on x86 only")
 def test_avx512_passes_on_emulated_instructions():
-    verdicts = list(check_isolated(EmulatedAvx512(), CPU, "all_cases"))
+    verdicts = list(check_isolated(EmulatedAvx512(), CPU, "all_cases", ["avx512", "avx512-fp32"]))
     assert [verdict.fault for verdict in verdicts] == [None, None]
     assert all("every code decodes exactly" in verdict.errors for verdict in verdicts)
 
 
-@pytest.mark.parametrize("variant", Cpu().variants(CPU))
+@pytest.mark.parametrize("variant", NAMES)
 def test_every_cpu_writes_the_same_q3k_bytes(variant):
     x = oracle.uneven(500, 256)
     encode = torch.ops.blockfp8.cpu_encode_q3k
@@ -48,17 +50,17 @@ def test_weights_take_one_byte_each():
     assert packed.scales.nbytes == 8 * 4 * 4
 
 
-@pytest.mark.parametrize("variant", Cpu().variants(CPU))
+@pytest.mark.parametrize("variant", Cpu().variants(CPU), ids=NAMES)
 @pytest.mark.parametrize("format", ["FP8", "Q3_K"])
 def test_a_row_does_not_depend_on_its_batch_or_the_thread_count(variant, format):
     x, fp8 = oracle.uneven(300, 300), quantize(oracle.uneven(200, 300), (128, 128), False)
-    packed = Cpu().pack(fp8 if format == "FP8" else q3k.random_tensor((200, 512)))
-    whole = Cpu.ops.linear(x, *packed, 0, False, variant)
+    packed = Cpu().pack(fp8 if format == "FP8" else q3k.FORMAT.random((200, 512), q3k.BLOCK, 1))
+    whole = multiply(Cpu(), variant, x, packed)
     threads = torch.get_num_threads()
     try:
         for tokens in range(1, 41):
             torch.set_num_threads(1 + tokens % 3)
-            part = Cpu.ops.linear(x[-tokens:], *packed, 0, False, variant)
+            part = multiply(Cpu(), variant, x[-tokens:], packed)
             assert torch.equal(part, whole[-tokens:])
     finally:
         torch.set_num_threads(threads)

@@ -5,13 +5,18 @@ import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from blockfp8.formats.fp8 import FP8, FP8Tensor, quantize
+from blockfp8.backends.variants import Operands, Work
+from blockfp8.formats.base import Encoding
+from blockfp8.formats.fp8 import E4M3, FORMAT, FP8, FP8Tensor, quantize
+from blockfp8.ops import opaque
 from tests import oracle
 from tests.targets import (
     dtypes_of,
     each_backend,
     each_native_backend,
     each_variant,
+    launches,
+    multiply,
     pack_on,
     same_bits,
 )
@@ -21,7 +26,7 @@ few = settings(max_examples=12)
 
 def run(backend, device, variant, x, weight, lead=0, pow2=False):
     packed = pack_on(backend, device, weight)
-    y = backend.ops.linear(x.to(device), *packed, lead, pow2, variant)
+    y = multiply(backend, variant, x.to(device), packed, lead, FORMAT.activations(pow2))
     return y[:, : len(weight.values)].cpu()
 
 
@@ -29,7 +34,7 @@ def run(backend, device, variant, x, weight, lead=0, pow2=False):
 @pytest.mark.parametrize("pow2", [False, True])
 def test_the_quantizer_rounds_every_bfloat16_as_the_oracle(backend, device, variant, pow2):
     x = oracle.every_finite_bfloat16()
-    got = backend.ops.quantize(x.to(device), 0, pow2, variant)
+    got = backend.quantize(x.to(device), FORMAT.activations(pow2), 0, variant.name)
     assert all(map(same_bits, got, oracle.quantizer_output(x, 0, pow2)))
 
 
@@ -45,7 +50,7 @@ def test_the_quantizer_rounds_every_bfloat16_as_the_oracle(backend, device, vari
 def test_the_quantizer_on_any_layout(backend, device, variant, tokens, columns, lead, steps, data):
     dtype = data.draw(st.sampled_from(dtypes_of(backend)))
     x = oracle.uneven(tokens, columns + 1, dtype).to(device)[:: steps[0], 1 :: steps[1]]
-    got = backend.ops.quantize(x, lead, False, variant)
+    got = backend.quantize(x, E4M3, lead, variant.name)
     assert all(map(same_bits, got, oracle.quantizer_output(x, lead, False)))
 
 
@@ -62,12 +67,12 @@ def test_the_quantizer_on_any_layout(backend, device, variant, tokens, columns, 
 @example(tokens=270, features=70, depth=130, lead=0, block=(128, 128), dtype=torch.float32)
 @example(tokens=2, features=40, depth=1300, lead=0, block=(128, 128), dtype=torch.float32)
 def test_products(backend, device, variant, tokens, features, depth, lead, block, dtype):
-    if backend.declines(block, dtype):
+    if not variant.takes(Operands(Encoding(FORMAT, block), E4M3, dtype)):
         block, dtype = (128, 128), torch.bfloat16
     x = oracle.uneven(tokens, depth, dtype)
     weight = quantize(oracle.uneven(features, lead + depth), block, False)
     got = run(backend, device, variant, x, weight, lead)
-    is_coarse = device.type == "cuda" and backend.uses_fp8_tensor_cores(variant)
+    is_coarse = device.type == "cuda" and variant.uses_fp8_tensor_cores
     limit = oracle.FP8_TENSOR_CORE_TOLERANCE if is_coarse else oracle.TOLERANCE[dtype]
     assert got.dtype == dtype
     assert oracle.error(got, oracle.linear(x, weight, lead=lead)) <= limit
@@ -101,10 +106,15 @@ def test_nan_and_infinity_spoil_their_own_rows_only(backend, device, variant, po
 def test_opcheck(backend, device, tokens):
     x = oracle.uneven(tokens, 200, torch.bfloat16).to(device)
     packed = backend.pack(quantize(oracle.uneven(70, 203).to(device), (128, 128), False))
-    activations = backend.ops.quantize(x, 3, False)
-    torch.library.opcheck(backend.ops.quantize, (x, 3, False))
-    torch.library.opcheck(backend.ops.gemm, (*activations, *packed, x.dtype))
-    torch.library.opcheck(backend.ops.linear, (x, *packed, 3, False))
+    names = backend.name, packed.encoding.name, E4M3.name, x.dtype
+    for rows in (x, None), backend.quantize(x, E4M3, 3)[:2]:
+        torch.library.opcheck(opaque.linear_op, (*rows, *packed[:2], *names, 3))
+
+
+@each_backend
+def test_variants_have_names_of_their_own(backend, device):
+    names = [variant.name for variant in backend.variants(device)]
+    assert len(set(names)) == len(names) > 0
 
 
 @each_native_backend
@@ -118,18 +128,17 @@ def test_opcheck(backend, device, tokens):
         (lambda x, codes, scales: (x, codes[:251], scales), "251 x 256 is not packed"),
         (lambda x, codes, scales: (x, codes.view(torch.int8), scales), "must be Byte"),
         (lambda x, codes, scales: (x, codes, scales[:1]), "scales (of 1 x 2|must be 2 x 2)"),
-        (
-            lambda x, codes, scales: (x, codes, scales.half()),
-            "Q3_K weight|must be Float",
-        ),
+        (lambda x, codes, scales: (x, codes, scales.half()), "must be Float"),
         (lambda x, codes, scales: (x, codes, scales.T), "weight_scales must be contiguous"),
     ],
 )
 def test_native_ops_refuse_bad_arguments(backend, device, spoil, message):
     x = torch.ones(2, 256, dtype=torch.bfloat16, device=device)
     packed = backend.pack(quantize(torch.ones(256, 256, device=device), (128, 128), False))
+    variant = next(each for each in backend.variants(device) if each.work & Work.LINEAR)
+    launch, (x, codes, scales) = launches(variant, x, packed)[0], spoil(x, *packed[:2])
     with pytest.raises(RuntimeError, match=message):
-        backend.ops.linear(*spoil(x, *packed), 0, False)
+        backend.linear(x, packed._replace(codes=codes, scales=scales), launch)
 
 
 @each_variant
@@ -138,8 +147,8 @@ def test_the_tensor_wide_quantizer(backend, device, variant, rows, columns):
     for dtype, pow2 in zip(dtypes_of(backend), [False, True, False], strict=False):
         x = oracle.uneven(rows, columns, dtype)
         x[-1, -1] = -77  # the maximum, in the last place that any thread looks
-        got = backend.ops.quantize_rows(x.to(device), pow2, variant)
+        got = backend.quantize_rows(x.to(device), pow2, variant.name)
         assert all(map(same_bits, got, oracle.quantize(x, (1, -1), pow2)))
     x[0, columns // 2] = torch.nan
-    scales = backend.ops.quantize_rows(x.to(device), False, variant)[1]
+    scales = backend.quantize_rows(x.to(device), False, variant.name)[1]
     assert scales.isnan().flatten().tolist() == [True] + [False] * (rows - 1)

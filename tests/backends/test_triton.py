@@ -8,9 +8,13 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from blockfp8.backends.triton import expert_kernels, experts, kernels, launch, rows
-from blockfp8.formats import FORMATS
+from blockfp8.backends import triton as backend
+from blockfp8.backends.triton import expert_kernels, kernels, rows
+from blockfp8.backends.triton.variants import VARIANTS, quantizer_constants
+from blockfp8.backends.variants import Gemm, Operands, Work
+from blockfp8.formats import fp8, q3k
 from blockfp8.formats.fp8 import GATE_ACTIVATIONS
+from blockfp8.ops.choice import Chooser
 
 # The target, its shared memory for one program, and its FP8 and float16 matrix instructions.
 TARGETS = {
@@ -27,6 +31,7 @@ POINTERS = {
     **dict.fromkeys(["scales", "weight_scales", "partials", "weights"], "*fp32"),
     **dict.fromkeys(["ids", "sorted_routes", "first_slots", "maxima"], "*i32"),
 }
+NAMED = {variant.name: variant for variant in VARIANTS}
 each_target = pytest.mark.parametrize("name", TARGETS)
 
 
@@ -52,16 +57,17 @@ def compile_for(name, kernel, constants, **options):
 @pytest.mark.parametrize("work", ["dense", "grouped and per-channel"])
 def test_every_gemm_compiles_to_matrix_instructions_and_fits(name, work):
     _, shared_kib, fp8_instruction, fp16_instruction = TARGETS[name]
-    kernel, constants = kernels.gemm_kernel, {"Q3K": False, "PER_CHANNEL": False}
+    kernel, weight, constants = kernels.gemm_kernel, fp8.BLOCKWISE, {}
     if work != "dense":
-        kernel, constants = (
+        kernel, weight, constants = (
             expert_kernels.grouped_gemm_kernel,
-            {"Q3K": False, "PER_CHANNEL": True, "EXPERTS": 256},
+            fp8.PER_CHANNEL,
+            {"EXPERTS": 256},
         )
-    for variant in launch.VARIANTS.values():
-        if instruction := fp16_instruction if variant.decode else fp8_instruction:
+    for variant in map(NAMED.get, ["fp8-narrow", "fp8-wide", "fp16-narrow", "fp16-wide"]):
+        if instruction := fp8_instruction if variant.uses_fp8_tensor_cores else fp16_instruction:
             code, shared = compile_for(
-                name, kernel, constants | variant.constants(), **variant.options()
+                name, kernel, constants | variant.constants(weight), **variant.options()
             )
             assert instruction in code, variant
             assert shared <= shared_kib * 1024, variant
@@ -71,10 +77,10 @@ def test_every_gemm_compiles_to_matrix_instructions_and_fits(name, work):
 @each_target
 def test_q3k_compiles_to_integer_matrix_instructions_and_fits(name):
     for kernel, variant, constants in [
-        (kernels.gemm_kernel, launch.VARIANTS["fp16-narrow"], {}),
-        (expert_kernels.grouped_gemm_kernel, launch.VARIANTS["fp16-wide"], {"EXPERTS": 256}),
+        (kernels.gemm_kernel, NAMED["q3k-narrow"], {}),
+        (expert_kernels.grouped_gemm_kernel, NAMED["q3k-wide-grouped"], {"EXPERTS": 256}),
     ]:
-        constants |= {"Q3K": True, "PER_CHANNEL": True} | variant.constants()
+        constants |= variant.constants(q3k.ENCODING)
         code, shared = compile_for(name, kernel, constants, **variant.options())
         assert re.search(r"\.s32\.s8\.s8|kind::i8|v_mfma_i32", code)
         assert shared <= TARGETS[name][1] * 1024
@@ -82,9 +88,9 @@ def test_q3k_compiles_to_integer_matrix_instructions_and_fits(name):
 
 @pytest.mark.slow
 @each_target
-@pytest.mark.parametrize("format", FORMATS, ids=lambda format: format.name)
+@pytest.mark.parametrize("format", [fp8.E4M3_POW2, q3k.INT8], ids=lambda format: format.name)
 def test_the_quantizers_compile_with_exact_divisions(name, format):
-    constants = launch.quantizer_constants(format, pow2=True)
+    constants = quantizer_constants(format)
     code, _ = compile_for(name, kernels.quantize_kernel, constants)
     assert ("v_div_fixup_f32" if name == "gfx942" else "div.rn.f32") in code
     assert "div.full" not in code and "div.approx" not in code
@@ -102,9 +108,9 @@ def test_the_quantizers_compile_with_exact_divisions(name, format):
 @each_target
 def test_sorting_and_summing_compile_without_atomics(name):
     for kernel, tile in [
-        (kernels.sum_splits_kernel, launch.SUM_TILE),
-        (expert_kernels.sort_routes_kernel, experts.SORT_TILE),
-        (expert_kernels.combine_kernel, experts.COMBINE_TILE),
+        (kernels.sum_splits_kernel, backend.SUM_TILE),
+        (expert_kernels.sort_routes_kernel, backend.SORT_TILE),
+        (expert_kernels.combine_kernel, backend.COMBINE_TILE),
     ]:
         code, _ = compile_for(name, kernel, {"TILE": tile})
         assert not re.search(r"\batom\.|\bred\.|_atomic_", code)
@@ -112,11 +118,11 @@ def test_sorting_and_summing_compile_without_atomics(name):
 
 @pytest.mark.parametrize("tokens", [1, 64, 4096])
 def test_fp8_tensor_cores_are_chosen_where_they_exist_and_are_exact_enough(tokens):
-    def decodes(has_fp8, dtype):
-        return launch.VARIANTS[
-            launch.choose_variant(launch.Gpu(has_fp8, 132), tokens, dtype)
-        ].decode
+    def chosen(dtype):
+        gemm = Gemm(Operands(fp8.BLOCKWISE, fp8.E4M3, dtype), 0, 512, 512)
+        variants = [variant for variant in VARIANTS if variant.work is Work.LINEAR]
+        [launch] = Chooser(backend.Triton(), torch.device("cpu"), (gemm,), variants).choose(tokens)
+        return launch.variant.name
 
-    assert not decodes(True, torch.bfloat16)
-    assert decodes(True, torch.float32)
-    assert decodes(False, torch.bfloat16)
+    size = "narrow" if tokens == 1 else "wide"
+    assert [chosen(torch.bfloat16), chosen(torch.float32)] == [f"fp8-{size}", f"fp16-{size}"]

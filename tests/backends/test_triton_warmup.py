@@ -6,12 +6,16 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
-from blockfp8.backends.base import Packed
-from blockfp8.backends.triton import Triton, launch
-from blockfp8.backends.triton.warmup import ExpertsWarmup, LinearWarmup, shapes_of
+from blockfp8.backends.base import ExpertsCall, Packed, Routes
+from blockfp8.backends.pipeline import run_experts
+from blockfp8.backends.triton import Triton
+from blockfp8.backends.triton.variants import VARIANTS
+from blockfp8.backends.variants import Gemm, Operands, Work
+from blockfp8.formats import fp8, q3k
+from blockfp8.ops import choice
+from blockfp8.ops.warmup import Warmup
 
-CPU = torch.device("cpu")
-H100 = launch.Gpu(has_fp8_tensor_cores=True, sm_count=132)
+CPU, TRITON = torch.device("cpu"), Triton()
 TOKEN_COUNTS = [*range(1, 70), *range(70, 9000, 331), 4096, 4097]
 
 
@@ -27,68 +31,68 @@ def kernels(monkeypatch):
         seen.add((name, str(specialization), str(options)))
 
     monkeypatch.setattr(JITFunction, "run", run)
-    monkeypatch.setattr(launch, "describe", lambda device: H100)
+    monkeypatch.setattr(choice, "sm_count", lambda device: 132)
     return seen
 
 
-def packed(*shape):
-    grid = (*shape[:-2], -(-shape[-2] // 128), shape[-1] // 128)
-    return Packed(torch.empty(shape, dtype=torch.uint8), torch.empty(grid))
+def packed(*shape, encoding=fp8.BLOCKWISE):
+    format, block = encoding
+    scales = torch.empty(fp8.grid_shape(shape, block), dtype=format.scale_dtype)
+    row_bytes = shape[-1] // format.columns * format.code_bytes
+    return Packed(torch.empty(*shape[:-1], row_bytes, dtype=torch.uint8), scales, encoding)
+
+
+def chooser(work, activations, dtype, *weights, routes=1):
+    gemms = [
+        Gemm.of(Operands(w.encoding, activations, dtype), w.codes.shape, 0, routes) for w in weights
+    ]
+    return choice.Chooser(TRITON, CPU, tuple(gemms), [v for v in VARIANTS if v.work & work])
 
 
 @pytest.mark.parametrize(
-    ("features", "columns", "lead"), [(2112, 7168, 0), (24576, 512, 0), (72, 1100, 52)]
+    ("weight", "columns", "lead", "activations", "dtype"),
+    [
+        (packed(2112, 7168), 7168, 0, fp8.E4M3_POW2, torch.bfloat16),
+        (packed(24576, 512), 512, 0, fp8.E4M3, torch.bfloat16),
+        (packed(72, 1152), 1100, 52, fp8.E4M3, torch.bfloat16),
+        (packed(72, 1024, encoding=q3k.ENCODING), 700, 200, q3k.INT8, torch.bfloat16),
+        (packed(2112, 1024), 1024, 0, fp8.UNQUANTIZED, torch.bfloat16),
+        (packed(2112, 1024), 1024, 0, fp8.UNQUANTIZED, torch.float32),
+    ],
 )
-def test_no_batch_needs_a_kernel_that_the_warm_up_missed(kernels, features, columns, lead):
-    weight = packed(features, lead + columns)
-    LinearWarmup(CPU, torch.bfloat16, True, shapes_of(weight), columns, lead).run()
+def test_no_batch_needs_a_kernel_that_the_warm_up_missed(
+    kernels, weight, columns, lead, activations, dtype
+):
+    layer = chooser(Work.LINEAR, activations, dtype, weight)
+    Warmup(layer, columns, lead).run()
     warmed = set(kernels)
     kernels.clear()
     for tokens in TOKEN_COUNTS:
-        Triton.ops.linear(torch.empty(tokens, columns, dtype=torch.bfloat16), *weight, lead, True)
+        TRITON.linear(
+            torch.empty(tokens, columns, dtype=dtype), weight, *layer.choose(tokens), lead
+        )
     assert kernels == warmed and 3 <= len(warmed) <= 6
 
 
-def test_nor_with_q3k(kernels):
-    weight = Packed(torch.empty(72, 4 * 108, dtype=torch.uint8), torch.empty(72, 4).half())
-    LinearWarmup(CPU, torch.bfloat16, False, shapes_of(weight), 700, 200).run()
-    warmed = set(kernels)
-    kernels.clear()
-    for tokens in TOKEN_COUNTS:
-        Triton.ops.linear(torch.empty(tokens, 700, dtype=torch.bfloat16), *weight, 200, False)
-    assert kernels == warmed
-
-
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
-def test_nor_with_unquantized_activations(kernels, dtype):
-    weight = packed(2112, 1024)
-    LinearWarmup(CPU, dtype, False, shapes_of(weight), 1024, 0, weight_only=True).run()
-    warmed = set(kernels)
-    kernels.clear()
-    for tokens in TOKEN_COUNTS:
-        Triton.ops.weight_only_linear(torch.empty(tokens, 1024, dtype=dtype), *weight, 0)
-    assert kernels == warmed
-
-
 def test_nor_does_any_routing_or_chunk(kernels):
-    gate_up, down = packed(8, 256, 384), packed(8, 384, 128)
-    shapes = shapes_of(gate_up), shapes_of(down)
-    ExpertsWarmup(CPU, torch.bfloat16, False, *shapes, 384, "silu").run()
+    stacks = packed(8, 256, 384), packed(8, 384, 128)
+    layer = chooser(Work.EXPERTS, fp8.E4M3, torch.bfloat16, *stacks, routes=3)
+    Warmup(layer, 384, activation="silu").run()
     warmed = set(kernels)
     kernels.clear()
     for tokens in TOKEN_COUNTS:
-        batch = (
-            torch.empty(tokens, 384).bfloat16(),
-            torch.empty(tokens, 3).int(),
-            torch.ones(tokens, 3),
-        )
-        Triton.ops.experts(*batch, *gate_up, *down, "silu", False, 1001)
+        x = torch.empty(tokens, 384).bfloat16()
+        # As a later chunk's are, these are misaligned.
+        ids, weights = torch.empty(tokens + 1, 3).int()[1:], torch.ones(tokens + 1, 3)[1:]
+        call = ExpertsCall(x, Routes(ids, 8), weights, *stacks, "silu", layer.choose(tokens), x)
+        run_experts(TRITON, call)
     assert kernels == warmed
 
 
 def test_batch_invariance_leaves_one_gemm_that_never_splits(kernels, monkeypatch):
-    monkeypatch.setattr(launch, "describe", lambda device: H100._replace(is_batch_invariant=True))
-    weight = packed(2112, 7168)
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    weight = packed(72, 7168)
+    layer = chooser(Work.LINEAR, fp8.E4M3, torch.bfloat16, weight)
     for tokens in TOKEN_COUNTS:
-        Triton.ops.linear(torch.empty(tokens, 7168, dtype=torch.bfloat16), *weight, 0, False)
+        TRITON.linear(torch.empty(tokens, 7168).bfloat16(), weight, *layer.choose(tokens))
     assert sorted(name for name, *_ in kernels) == ["gemm_kernel", "quantize_kernel"]

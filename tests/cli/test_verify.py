@@ -28,7 +28,7 @@ def test_every_variant_passes_without_vllm_or_pydantic(tmp_path):
     findings = json.loads((tmp_path / "report.json").read_text())["findings"]
     assert {finding["backend"] for finding in findings} == set(BACKENDS)
     passed = [f["variant"] for f in findings if (f["backend"], f["status"]) == ("cpu", "passed")]
-    assert passed == BACKENDS["cpu"].variants(torch.device("cpu"))
+    assert passed == [variant.name for variant in BACKENDS["cpu"].variants(torch.device("cpu"))]
     assert all(variant in result.stdout for variant in passed)
 
 

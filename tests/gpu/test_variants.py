@@ -4,28 +4,42 @@ import pytest
 import torch
 
 import blockfp8
-from blockfp8.formats.fp8 import quantize
+from blockfp8.backends.base import ExpertsCall, Routes
+from blockfp8.backends.pipeline import run_experts
+from blockfp8.backends.variants import Work
+from blockfp8.formats.fp8 import FORMAT, quantize
 from tests import oracle
 from tests.experts import batch, stacks, want
-from tests.targets import each_gpu_variant, pack_on, tolerance
+from tests.targets import each_variant_for, launches, multiply, pack_on, tolerance
 
 BF16 = torch.bfloat16
+each_linear_variant = each_variant_for(Work.LINEAR, on_gpus_only=True)
+each_experts_variant = each_variant_for(Work.EXPERTS, on_gpus_only=True)
 
 
 def linear_of(backend, device, variant, weight):
     packed = pack_on(backend, device, weight)
-    return lambda x: backend.ops.linear(x, *packed, 0, False, variant)[:, : len(weight.values)]
+    return lambda x: multiply(backend, variant, x, packed)[:, : len(weight.values)]
 
 
 def experts_of(backend, device, variant, weights, activation="silu", pow2=False):
-    if not backend.has_experts_variant(variant, device):
-        pytest.skip("this kernel is for linear layers only")
-    layer = blockfp8.Experts(*weights, backend.name)
-    rest = *layer.gate_up, *layer.down, activation, pow2, 4096, variant
-    return lambda x, ids, w: backend.ops.experts(x, ids.int(), w, *rest)[:, : x.shape[1]]
+    layer = blockfp8.Experts(*weights, "reference")
+    packed = [backend.arrange(each.to(device)) for each in (layer.gate_up, layer.down)]
+
+    def run(x, ids, routing):
+        rounding, top_k = FORMAT.activations(pow2), ids.shape[1]
+        best = tuple(launches(variant, x, each, rounding, top_k)[0] for each in packed)
+        routes, out = (
+            Routes(ids.int(), layer.num_experts),
+            x.new_empty(len(x), packed[1].codes.shape[1]),
+        )
+        run_experts(backend, ExpertsCall(x, routes, routing, *packed, activation, best, out))
+        return out[:, : x.shape[1]]
+
+    return run
 
 
-@each_gpu_variant
+@each_linear_variant
 def test_awkward_shapes(backend, device, variant):
     # The last two have more tiles than a few SMs, and more groups than a kernel has stages.
     shapes = (
@@ -43,7 +57,7 @@ def test_awkward_shapes(backend, device, variant):
         assert oracle.error(got, oracle.linear(x, weight)) <= tolerance(BF16, device), got.shape
 
 
-@each_gpu_variant
+@each_experts_variant
 @pytest.mark.parametrize(
     ("experts", "hidden", "width", "tokens", "top_k", "activation", "pow2"),
     [
@@ -63,7 +77,7 @@ def test_experts_some_of_them_empty(
     oracle.assert_experts_close(got, want(weights, *inputs, activation=activation, pow2=pow2))
 
 
-@each_gpu_variant
+@each_experts_variant
 def test_routes_with_no_expert(backend, device, variant):
     run = experts_of(backend, device, variant, stacks(5, 128, 128, device))
     x, ids, routing = batch(3, 128, 2, 5, BF16, device)
@@ -86,7 +100,7 @@ def replayed(function, *inputs):
     return result
 
 
-@each_gpu_variant
+@each_linear_variant
 def test_a_graph_of_two_layers_replays_on_new_inputs(backend, device, variant):
     """The second's quantizer starts early, and reads what the first's GEMM writes."""
     weight = quantize(oracle.uneven(200, 200), (128, 128), False)
@@ -96,7 +110,7 @@ def test_a_graph_of_two_layers_replays_on_new_inputs(backend, device, variant):
     assert oracle.error(got, oracle.linear(middle, weight)) <= tolerance(BF16, device)
 
 
-@each_gpu_variant
+@each_experts_variant
 def test_a_graph_of_experts_replays_on_new_routes(backend, device, variant):
     weights, inputs = stacks(5, 128, 128, device), batch(9, 128, 2, 5, BF16, device)
     got = replayed(experts_of(backend, device, variant, weights), *inputs)

@@ -10,6 +10,7 @@ import torch
 import blockfp8
 from blockfp8.measure import vllm_peers
 from blockfp8.measure.timing import Effort
+from blockfp8.ops.choice import Chooser
 from blockfp8.ops.selection import BACKENDS
 from tests import oracle
 from tests.experts import batch, stacks, want
@@ -85,13 +86,14 @@ def test_its_warm_up_runs_equal_jobs_once_and_only_tritons():
     @dataclass(frozen=True)
     class Job:
         rows: int
+        chooser: Chooser
 
         def run(self):
             ran.append(self.rows)
 
-    ran = []
+    ran, choosers = [], {name: Chooser(each, None, (), []) for name, each in BACKENDS.items()}
     with (registry := JitWarmupRegistry(VllmConfig())).activate():
         for backend, rows in ("triton", 1), ("triton", 2), ("triton", 1), ("cutlass", 3):
-            register_warmup(BACKENDS[backend], Job(rows))
+            register_warmup(Job(rows, choosers[backend]))
     registry.warmup()
     assert sorted(ran) == [1, 2]

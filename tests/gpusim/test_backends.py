@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.gpusim.simulator import assert_passes, assert_tests_pass, long, read_trace
+from tests.gpusim.simulator import assert_passes, assert_tests_pass, long
 
 pytestmark = pytest.mark.slow  # they need `make cuda`
 
@@ -46,8 +46,8 @@ def test_the_start_up_check_lets_the_best_backend_serve(sm, backend, tmp_path):
         "print(blockfp8.Linear(weight, dtype=torch.bfloat16).backend)"
     )
     assert assert_passes(sm, sys.executable, "-c", code, XDG_CACHE_HOME=tmp_path) == f"{backend}\n"
-    [verdict] = tmp_path.glob("blockfp8/*.json")
-    assert verdict.name.startswith(backend) and json.loads(verdict.read_text()) == {"fault": None}
+    verdicts = {(v.parent.name.partition("-")[0], v.read_text()) for v in tmp_path.rglob("*.json")}
+    assert verdicts == {(backend, json.dumps({"fault": None}))}
 
 
 @pytest.mark.parametrize("sm", [long(sm) for sm in (80, 89, 90, 100, 120)])
@@ -57,25 +57,3 @@ def test_verify(sm, tmp_path):
     findings = json.loads(report.read_text())["findings"]
     passed = {each["backend"] for each in findings if each["status"] == "passed"}
     assert passed == {"triton", "cpu", "reference"} | ({"cutlass"} if sm >= 90 else set())
-
-
-@pytest.mark.parametrize(
-    ("m", "n", "k"), [(1, 2112, 7168), long(128, 2112, 7168), long(64, 7168, 16384)]
-)
-def test_stream_k_really_splits_where_it_is_chosen_and_narrow_starts_early(m, n, k, tmp_path):
-    code = f"""
-import torch
-from blockfp8.backends.cutlass import Cutlass
-Cutlass().load()
-x, weight = (torch.zeros(rows, {k}, dtype=torch.uint8, device="cuda") for rows in ({m}, {n}))
-operands = x.bfloat16(), weight, torch.ones({-(-n // 128)}, {k // 128}, device="cuda"), 0, False
-for variant in "", "narrow":
-    torch.cuda.reset_peak_memory_stats()
-    Cutlass.ops.linear(*operands, variant)
-    print(torch.cuda.max_memory_allocated())
-"""
-    output = assert_passes(90, sys.executable, "-c", code, sms=132, GPUSIM_TRACE=tmp_path / "trace")
-    _, chosen, _, narrow = read_trace(tmp_path / "trace")
-    assert "StreamK" in chosen.kernel and (chosen.start, narrow.start) == ("-", "early")
-    with_partial_sums, without = map(int, output.split())
-    assert with_partial_sums - without >= 17 * (32 * 128 * 4)  # tiles of float32

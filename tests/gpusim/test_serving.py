@@ -122,7 +122,7 @@ def launches_of_a_step(server, folder, *patterns):
 
 
 def checked_backends(folder):
-    return [file.name.partition("-")[0] for file in folder.glob("blockfp8/*.json")]
+    return [file.name.partition("-")[0] for file in folder.glob("blockfp8/*")]
 
 
 def test_a_dense_model_compiled_and_in_graphs_after_a_start_on_dummy_weights(tmp_path):
@@ -149,8 +149,8 @@ def test_a_compiled_graph_is_not_taken_for_one_of_another_backend(tmp_path):
     for kernel in CUTLASS_GEMM, TRITON_GEMM:
         with tiny(90, tmp_path, *ATTENTION) as server:
             assert launches_of_a_step(server, tmp_path, CUTLASS_GEMM, TRITON_GEMM) == {kernel: 8}
-        [verdict] = tmp_path.glob("blockfp8/cutlass-*.json")
-        verdict.write_text(json.dumps({"fault": "a wrong result"}))
+        for verdict in tmp_path.glob("blockfp8/cutlass-*/*.json"):
+            verdict.write_text(json.dumps({"fault": "a wrong result"}))
 
 
 @pytest.mark.parametrize(

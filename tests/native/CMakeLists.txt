@@ -13,6 +13,3 @@ if(is_x86)
     -O1 -Wno-psabi "-D__builtin_cpu_supports(feature)=true")
   add_dependencies(test_libraries emulated_avx512)
 endif()
-
-add_library(choice MODULE choice.cpp)
-add_dependencies(test_libraries choice)

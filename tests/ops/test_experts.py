@@ -4,10 +4,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import blockfp8
+from blockfp8.backends.variants import Work
+from blockfp8.formats.fp8 import BLOCKWISE
 from blockfp8.ops import experts as experts_module
+from blockfp8.ops import opaque
 from tests import oracle
 from tests.experts import batch, stacks, want
-from tests.targets import dtypes_of, each_backend, each_native_backend
+from tests.targets import dtypes_of, each_backend, takes
 
 
 def finest_dtype(backend):
@@ -40,8 +43,8 @@ def test_any_shape(backend, device, experts, hidden, width, tokens, top_k, activ
 @pytest.mark.parametrize("block", [(-1, -1), (1, -1), (1, 128)], ids=str)
 def test_other_weight_scales_are_served_exactly_or_declined(backend, device, block):
     weights = stacks(3, 140, 150, device, block)
-    if backend.name == "cutlass" and block[0] == 1:
-        with pytest.raises(ValueError, match="not per-channel"):
+    if block[0] == 1 and not takes(backend, device, Work.EXPERTS, weights[0].encoding):
+        with pytest.raises(ValueError, match=r"no experts kernel for FP8 in blocks of \(1, "):
             blockfp8.Experts(*weights, backend.name)
         return
     inputs = batch(9, 140, 2, 3, finest_dtype(backend), device)
@@ -85,10 +88,10 @@ def test_long_batches_run_in_chunks_that_fit_the_bound(backend, device, monkeypa
     monkeypatch.setattr(experts_module, "SCRATCH_BYTES", 5 * 2 * (128 * 2 + 384 * 2))
     layer = blockfp8.Experts(*weights, backend.name)
     inputs = batch(21, 128, 2, 3, finest_dtype(backend), device)
-    with torch.profiler.profile(record_shapes=True) as profile:
-        y = layer(*inputs)
-    [call] = (event for event in profile.events() if event.name.endswith("_experts"))
-    assert 1 <= call.concrete_inputs[9] <= 5
+    sizes, run = [], opaque.run_experts
+    monkeypatch.setattr(opaque, "run_experts", lambda b, c: (sizes.append(len(c.x)), run(b, c)))
+    y = layer(*inputs)
+    assert sum(sizes) == 21 and max(sizes) <= 5
     oracle.assert_experts_close(y, want(weights, *inputs))
 
 
@@ -103,34 +106,36 @@ def test_opcheck_and_one_graph_for_every_token_count(backend, device):
             torch._dynamo.mark_dynamic(tensor, 0)
         with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
             assert torch.equal(compiled(*inputs), layer(*inputs))
-    rest = (*layer.gate_up, *layer.down, "silu", False, 4)
-    torch.library.opcheck(backend.ops.experts, (x, ids.int(), weights, *rest))
+    packed, formats = [*layer.gate_up[:2], *layer.down[:2]], ";".join(2 * [BLOCKWISE.name, "e4m3"])
+    rest = None, packed, backend.name, formats, "silu", 4
+    torch.library.opcheck(opaque.experts_op, (x, ids.int(), weights, *rest))
 
 
-@each_native_backend
-def test_the_native_op_refuses_bad_arguments(backend, device):
-    layer = blockfp8.Experts(*stacks(3, 256, 256, device), backend.name)
-    x, ids, weights = batch(4, 256, 2, 3, torch.bfloat16, device)
-    good = [x, ids.int(), weights, *layer.gate_up, *layer.down, "silu", False, 4]
+def test_the_cpus_op_refuses_bad_arguments():
+    layer = blockfp8.Experts(*stacks(3, 256, 256), "cpu")
+    x, ids, weights = batch(4, 256, 2, 3, torch.bfloat16)
+    projections = [*layer.gate_up[:2], "FP8", "e4m3", *layer.down[:2], "FP8", "e4m3"]
+    good = [x, ids.int(), weights, *projections, "silu", x.clone(), ""]
     bad = [
-        (7, "relu", "no activation named relu"),
-        (9, 0, "at least one route"),
+        (11, "relu", "no activation named relu"),
+        (5, "Q3_K", "no kernel multiplies Q3_K by e4m3"),
         (0, x[:, :128], "do not fit each other"),
+        (12, x[:2], "do not fit each other"),
         (1, ids, "ids must be Int"),
-        (6, good[6][:, :1].contiguous(), "scales (of 1 x 2|must be 2 x 2)"),
+        (8, good[8][:, :1].contiguous(), "scales of 1 x 2"),
         *((index, good[index][:2], "a row for each token") for index in range(3)),
-        *((index, good[index][:2], "is not packed") for index in range(3, 7)),
+        *((index, good[index][:2], "is not packed") for index in (3, 4, 7, 8)),
     ]
     for index, value, message in bad:
         with pytest.raises(RuntimeError, match=message):
-            backend.ops.experts(*good[:index], value, *good[index + 1 :])
+            torch.ops.blockfp8.cpu_experts(*good[:index], value, *good[index + 1 :])
 
 
 def test_bad_arguments_are_clear_errors():
     gate, up, down = stacks(2, 128, 64)
     with pytest.raises(ValueError, match=r"down \[2, 64, 128\]"):
         blockfp8.Experts(gate, up, gate)
-    with pytest.raises(ValueError, match="up in blocks of"):
+    with pytest.raises(ValueError, match="up is FP8 in blocks of"):
         blockfp8.Experts(gate, stacks(2, 128, 64, block=(1, -1))[1], down)
     with pytest.raises(ValueError, match="silu, gelu, gelu_tanh, not 'relu'"):
         blockfp8.Experts(gate, up, down, activation="relu")

@@ -4,9 +4,10 @@ import pytest
 import torch
 
 import blockfp8
+from blockfp8.backends.variants import Work
 from blockfp8.formats.fp8 import FP8
 from tests import oracle
-from tests.targets import dtypes_of, each_backend, tolerance
+from tests.targets import dtypes_of, each_backend, takes, tolerance
 
 
 def weight_of(features, depth, device="cpu", block=(128, 128)):
@@ -30,8 +31,8 @@ def test_any_batch_shape_with_a_bias(backend, device, batch):
 @pytest.mark.parametrize("block", [(-1, -1), (1, -1), (1, 128), (128, -1), (-1, 128)], ids=str)
 def test_other_weight_scales_are_served_exactly_or_declined(backend, device, block):
     weight, x = weight_of(140, 260, device, block), oracle.uneven(3, 260, dtypes_of(backend)[-1])
-    if backend.name == "cutlass" and block[0] == 1:
-        with pytest.raises(ValueError, match="not per-channel"):
+    if block[0] == 1 and not takes(backend, device, Work.LINEAR, weight.encoding):
+        with pytest.raises(ValueError, match=r"no linear kernel for FP8 in blocks of \(1, "):
             blockfp8.Linear(weight, backend=backend.name)
         return
     y = blockfp8.Linear(weight, backend=backend.name)(x.to(device))
@@ -153,3 +154,14 @@ def test_offsets_past_32_bits(backend, device):
     weight = weight_of(64, 128, device)
     y = blockfp8.Linear(weight, backend=backend.name)(x)
     assert oracle.error(y, oracle.linear(x, weight)) <= 6e-3
+
+
+@each_backend
+@pytest.mark.parametrize("depth", [200, 256])
+def test_an_input_that_comes_quantized_gives_the_same_bits(backend, device, depth):
+    weight = blockfp8.quantize(oracle.uneven(70, depth).to(device))
+    layer = blockfp8.Linear(weight, torch.randn(70, device=device), backend.name)
+    x = oracle.uneven(6, depth, torch.bfloat16).view(2, 3, depth).to(device)
+    assert torch.equal(layer(blockfp8.quantize(x, (1, 128))), layer(x))
+    with pytest.raises(ValueError, match=r"takes a quantized x, in \(1, 128\) blocks"):
+        layer(blockfp8.quantize(x, (1, -1)))

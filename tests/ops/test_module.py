@@ -59,11 +59,11 @@ def test_the_state_is_a_checkpoints_and_loads_into_another_backend(kind, backend
 
     saved = safetensors.torch.save(nn.Sequential(layer).state_dict())
     other = build(kind, form, "cpu")[0]
-    addresses = [tensor.data_ptr() for packed in other._packed for tensor in packed]
+    addresses = [tensor.data_ptr() for packed in other._packed for tensor in packed[:2]]
     nn.Sequential(other).load_state_dict(safetensors.torch.load(saved))
     assert_same_state(other.state_dict(), state)
     assert oracle.error(other(*inputs), layer(*inputs).double()) < 1e-2
-    assert addresses == [tensor.data_ptr() for packed in other._packed for tensor in packed]
+    assert addresses == [tensor.data_ptr() for packed in other._packed for tensor in packed[:2]]
 
 
 @pytest.mark.parametrize(

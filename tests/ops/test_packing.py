@@ -2,7 +2,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from blockfp8.formats.fp8 import quantize
+from blockfp8.backends.variants import Operands
+from blockfp8.formats.fp8 import E4M3_POW2, quantize
 from blockfp8.ops.packing import Shard, join_shards
 from tests import oracle
 from tests.targets import each_backend
@@ -22,7 +23,8 @@ def test_joined_shards_multiply_by_the_checkpoints_own_values(backend, device, r
 
     # A power of two passes through pow2 quantization unchanged, and so reads out the weight.
     x = torch.eye(columns.stop - columns.start, dtype=torch.bfloat16, device=device)
-    got = placement.multiply(backend, x, backend.pack(weight), None, pow2=True)
+    operands = Operands(weight.encoding, E4M3_POW2, x.dtype)
+    got = placement.multiply(backend, operands, x, *backend.pack(weight)[:2])
     want = [w.dequantize()[rows, columns] for w, rows in zip(wholes, row_spans, strict=True)]
     assert torch.equal(got.cpu().T, torch.cat(want).bfloat16())
 

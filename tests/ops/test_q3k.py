@@ -7,14 +7,17 @@ from hypothesis import strategies as st
 from torch.nn.functional import pad
 
 from blockfp8 import Experts, Linear, Q3KTensor, quantize, quantize_q3k
+from blockfp8.backends.variants import Work
 from blockfp8.formats import q3k
 from tests import oracle
-from tests.targets import each_backend, each_variant, pack_on
+from tests.targets import each_backend, each_variant_for, multiply, pack_on, takes
+
+each_variant = each_variant_for(Work.LINEAR, q3k.INT8)
 
 
-def require_q3k(backend):
-    if reason := backend.declines(q3k.BLOCK, torch.bfloat16):
-        pytest.skip(reason)
+def require_q3k(backend, device):
+    if not takes(backend, device, Work.LINEAR, q3k.ENCODING):
+        pytest.skip("it has no kernels for Q3_K")
 
 
 @each_variant
@@ -29,11 +32,10 @@ def require_q3k(backend):
 @example(tokens=270, features=20, depth=256, lead=0, dtype=torch.float32)
 @example(tokens=1, features=40, depth=2304, lead=0, dtype=torch.float32)
 def test_products(backend, device, variant, tokens, features, depth, lead, dtype):
-    require_q3k(backend)
     x, trail = oracle.uneven(tokens, 2 * depth, dtype)[:, ::2], -(lead + depth) % 256
-    weight = q3k.random_tensor((features, lead + depth + trail))
+    weight = q3k.FORMAT.random((features, lead + depth + trail), q3k.BLOCK, 1)
     packed = pack_on(backend, device, weight)
-    got = backend.ops.linear(x.to(device), *packed, lead, False, variant)[:, :features]
+    got = multiply(backend, variant, x.to(device), packed, lead)[:, :features]
     reals = oracle.dequantize_q3k(weight.blocks).double()
     want = oracle.rounded_int8(pad(x, (lead, trail))) @ reals.T
     assert got.dtype == dtype and oracle.error(got, want) <= oracle.TOLERANCE[dtype]
@@ -43,18 +45,15 @@ def test_products(backend, device, variant, tokens, features, depth, lead, dtype
 @pytest.mark.parametrize("byte", [0x00, 0xFF])
 @pytest.mark.parametrize("sign", [1, -1])
 def test_the_largest_integer_sums_do_not_overflow(backend, device, variant, byte, sign):
-    require_q3k(backend)
     blocks = torch.tensor([[byte] * 108 + [0x00, 0x3C]], dtype=torch.uint8)
     x = torch.full((1, 256), sign * 127.0)
-    got = backend.ops.linear(
-        x.to(device), *backend.pack(Q3KTensor(blocks.to(device))), 0, False, variant
-    )
+    got = multiply(backend, variant, x.to(device), pack_on(backend, device, Q3KTensor(blocks)))
     assert got[0, 0] == sign * 127 * 256 * (3 * 31 if byte else -4 * -32)
 
 
 @each_backend
 def test_linear_is_within_its_promise_of_the_dequantized_product(backend, device):
-    require_q3k(backend)
+    require_q3k(backend, device)
     weight, bias = quantize_q3k(torch.randn(70, 512, device=device)), torch.randn(70)
     layer = Linear(weight, bias.to(device), backend.name)
     x = torch.randn(2, 9, 512)
@@ -62,13 +61,13 @@ def test_linear_is_within_its_promise_of_the_dequantized_product(backend, device
     want = x.double() @ oracle.dequantize_q3k(weight.blocks).double().T + bias
     assert oracle.error(layer(x.bfloat16().to(device)), want) < 0.015
     assert layer(x[:0].to(device)).shape == (0, 9, 70)
-    assert sum(tensor.nbytes for tensor in layer.packed) <= 128 * 2 * 110
+    assert sum(tensor.nbytes for tensor in layer.packed[:2]) <= 128 * 2 * 110
 
 
 @each_backend
 @pytest.mark.parametrize(("hidden", "width"), [(256, 256), (512, 130), (200, 512)])
 def test_experts_in_either_format_for_each_projection(backend, device, hidden, width):
-    require_q3k(backend)
+    require_q3k(backend, device)
     stacks, reals = [], []
     for rows, columns in (width, hidden), (width, hidden), (hidden, width):
         x = torch.randn(3, rows, columns, device=device) / columns**0.5
@@ -96,5 +95,5 @@ def test_a_block_whose_scale_is_nan_is_refused():
 
 def test_gate_and_up_must_have_one_format():
     x = torch.randn(2, 256, 256)
-    with pytest.raises(ValueError, match="gate is in blocks of"):
+    with pytest.raises(ValueError, match=r"gate is Q3_K in blocks of .*, but up is FP8"):
         Experts(quantize_q3k(x), quantize(x), quantize(x))

@@ -9,29 +9,14 @@ from pathlib import Path
 import torch
 from triton import knobs
 
-from blockfp8.backends import reference
-from blockfp8.backends.base import Backend, Ops
 from blockfp8.backends.reference import Reference
-from blockfp8.formats import fp8
+from blockfp8.backends.variants import Variant, Work
+from blockfp8.formats import fp8, q3k
 
 _COMPILED = []
 
 
-def _quantize(x, lead, pow2, variant="", format=fp8.FORMAT):
-    codes, scales = reference._quantize(x, lead, pow2, format=format)
-    if variant == "rounds what it should not" and format is fp8.WEIGHT_ONLY:
-        return reference._quantize(x, lead, pow2)
-    if variant == "rounds badly":
-        codes[codes == 0x3A] = 0x39
-    return codes, scales
-
-
-def _quantize_rows(x, pow2, variant=""):
-    codes, scales = Reference.ops.quantize_rows(x, pow2)
-    return codes, scales * 2 if variant == "misses the maximum" else scales
-
-
-def _gemm(codes, scales, weight, weight_scales, dtype, variant=""):
+def _misbehave(variant):
     if log := os.environ.get("FAULTY_CALL_LOG"):
         Path(log).touch()
     if variant == "crashes":
@@ -49,37 +34,55 @@ def _gemm(codes, scales, weight, weight_scales, dtype, variant=""):
         _COMPILED.append(knobs.runtime.jit_cache_hook())  # as Triton calls them
         time.sleep(2 * float(os.environ["FAULTY_LIMIT"]))
         knobs.runtime.jit_post_compile_hook()
-    if variant.endswith("misplaces scales"):
-        weight_scales = weight_scales.flip(0)
-    result = Reference.ops.gemm(codes, scales, weight, weight_scales, dtype)
-    out = torch.empty_like(result)
-    written = slice(-1 if variant == "skips a row" else None)
-    out[written] = result[written]
-    return out
 
 
-def _experts(chunk):
-    ids = chunk.ids.clamp(min=0) if chunk.variant == "skips no route" else chunk.ids
-    reference._experts(chunk._replace(ids=ids))
+class Faulty(Reference):
+    """A variant's name says what is wrong with it."""
 
-
-class Faulty(Backend):
     name = "faulty"
-    ops = Ops(name)
-    ops.implement(_quantize, _quantize_rows, _gemm, _experts)
 
     def __init__(self, *variants):
         self._variants = variants
 
     def variants(self, device):
-        return list(self._variants)
+        def takes(name):
+            return {"weights": (q3k.ENCODING if "Q3_K" in name else fp8.BLOCKWISE,)}
+
+        return [
+            Variant(name=n, work=Work.LINEAR | Work.GROUPED, **takes(n)) for n in self._variants
+        ]
 
     def needs_startup_check(self, device):
         return True
 
+    def quantize(self, x, format, lead=0, variant=""):
+        if variant == "rounds what it should not" and format is fp8.UNQUANTIZED:
+            format = fp8.E4M3
+        result = super().quantize(x, format, lead)
+        if variant == "rounds badly":
+            result.codes[result.codes == 0x3A] = 0x39
+        return result
+
+    def quantize_rows(self, x, pow2, variant=""):
+        codes, scales = super().quantize_rows(x, pow2)
+        return codes, scales * 2 if variant == "misses the maximum" else scales
+
+    def linear(self, x, weight, launch, lead=0):
+        _misbehave(variant := launch.variant.name)
+        if variant.endswith("misplaces scales"):
+            weight = weight._replace(scales=weight.scales.flip(0))
+        result = super().linear(x, weight, launch, lead)
+        out = torch.empty_like(result)
+        written = slice(-1 if variant == "skips a row" else None)
+        out[written] = result[written]
+        return out
+
+    def grouped_gemm(self, x, weights, routes, launch, out):
+        if launch.variant.name == "mixes up experts":
+            routes = routes._replace(ids=routes.ids.flip(0))
+        super().grouped_gemm(x, weights, routes, launch, out)
+
 
 class CannotStart(Faulty):
-    def __init__(self, *variants):
-        if not variants:  # as the subprocess builds it
-            raise RuntimeError("all devices are busy")
-        super().__init__(*variants)
+    def __setstate__(self, state):  # as the subprocess receives it
+        raise RuntimeError("all devices are busy")

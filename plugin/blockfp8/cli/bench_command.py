@@ -10,7 +10,7 @@ from blockfp8.measure.ceiling import Ceiling, measure_ceiling
 from blockfp8.measure.schedule import Result, run_workloads, workloads_for
 from blockfp8.measure.timing import EFFORTS
 from blockfp8.ops.selection import local_devices
-from blockfp8.selftest.startup import describe_device, has_failed_before
+from blockfp8.selftest.startup import describe_device, known_faults
 
 # Timings of one kernel differ by about this much from sample to sample.
 NOISE = {"cpu": 1.1, "cuda": 1.03}
@@ -22,8 +22,8 @@ def run(json_file: Path | None) -> int:
         console.print(f"There is nothing to time: only the reference backend works on {device}.")
         return 1
     for backend in backends:
-        if has_failed_before(backend, device):
-            console.print(f"{backend.name} gives wrong results here; `blockfp8 verify` says where.")
+        for fault in known_faults(backend, device, backend.variants(device)).values():
+            console.print(f"{backend.name}'s {fault}.")
 
     effort = EFFORTS[device.type]
     with console.status("Measuring the ceiling"):

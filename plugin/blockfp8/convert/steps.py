@@ -17,7 +17,7 @@ from blockfp8.checkpoint.scales import INPUT_SCALES, ZERO_POINTS, companion
 from blockfp8.checkpoint.scheme import Scheme
 from blockfp8.checkpoint.weights import FP8_NAME, Q3K_NAME, REAL_NAMES, Weight
 from blockfp8.convert.target import Target, spellings
-from blockfp8.formats import Quantized, q3k
+from blockfp8.formats import FORMATS, Quantized, q3k
 from blockfp8.formats.fp8 import (
     GROUP,
     TENSOR_BLOCK,
@@ -29,7 +29,6 @@ from blockfp8.formats.fp8 import (
 )
 from blockfp8.formats.grid import repeat_scales
 from blockfp8.formats.q3k import Q3KTensor
-from blockfp8.ops.arguments import holds_nan
 
 COPY_BYTES = q3k.BLOCK_BYTES << 17  # 14 MB of whole elements, whatever their type
 _KV_CACHE_SCALE = re.compile(
@@ -128,7 +127,7 @@ class _Planner:
     def _read_piece(self, name: str, piece: Header) -> Tensor:
         data, dtype = self._folder.read(piece), self._source.headers[name].dtype
         is_numbers = dtype in REAL_NAMES or name in self._source.weights
-        if is_numbers and holds_nan(data.view(DTYPES[dtype])):
+        if is_numbers and _holds_nan(data.view(DTYPES[dtype])):
             raise CheckpointError(f"{name} holds NaN")
         return data
 
@@ -222,7 +221,7 @@ class _Planner:
 
     def _quantized(self, weight: Weight, index: int) -> Quantized:
         stored = self._folder.read(_matrices(weight.header)[index])
-        if holds_nan(stored):
+        if _holds_nan(stored):
             raise CheckpointError(f"{weight.name} holds NaN")
         if not (weight.scale and weight.block):
             return Q3KTensor(stored)
@@ -296,6 +295,13 @@ def _pieces(header: Header) -> Iterator[Header]:
     for offset in range(0, header.size, COPY_BYTES):
         size = min(COPY_BYTES, header.size - offset)
         yield Header("U8", (size,), size, header.file, header.start + offset)
+
+
+def _holds_nan(tensor: Tensor) -> bool:
+    formats = [format for format in FORMATS.values() if format.dtype == tensor.dtype]
+    if not tensor.numel():
+        return False
+    return formats[0].holds_nan(tensor) if formats else bool(tensor.amax().isnan())
 
 
 def _matrices(header: Header) -> list[Header]:

@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import gelu, pad, silu
 
-from blockfp8.formats.base import Block, Format
+from blockfp8.formats.base import ActivationFormat, Block, Encoding, Format
 
 GROUP = 128
 WEIGHT_BLOCK: Block = (GROUP, GROUP)
@@ -55,6 +55,10 @@ class FP8Tensor:
             raise ValueError(f"values are on {self.values.device}, scales on {self.scales.device}")
 
     @property
+    def encoding(self) -> Encoding:
+        return Encoding(FORMAT, self.block)
+
+    @property
     def shape(self) -> torch.Size:
         return self.values.shape
 
@@ -96,12 +100,44 @@ def keep_finite(quantized: FP8Tensor, dtype: torch.dtype) -> None:
     codes -= (overflows & (codes & 0x7F == _CODE_OF_256)).view(torch.uint8)
 
 
+def _in_groups(x: Tensor, pow2: bool) -> tuple[Tensor, Tensor]:
+    quantized = quantize(x, ACTIVATION_BLOCK, pow2)
+    return quantized.values, quantized.scales
+
+
+def _with_unit_scales(x: Tensor) -> tuple[Tensor, Tensor]:
+    return x, x.new_ones(grid_shape(x.shape, ACTIVATION_BLOCK), dtype=torch.float32)
+
+
+E4M3 = ActivationFormat("e4m3", FP8, GROUP, GROUP, partial(_in_groups, pow2=False))
+E4M3_POW2 = ActivationFormat("e4m3-pow2", FP8, GROUP, GROUP, partial(_in_groups, pow2=True), True)
+UNQUANTIZED = ActivationFormat("unquantized", None, GROUP, GROUP, _with_unit_scales)
+
+
 class _Fp8(Format):
     name = "FP8"
-    dtype, scale_dtype = FP8, torch.float32
+    dtype, has_scale_tensor, scale_dtype = FP8, True, torch.float32
+    blocks = WEIGHT_BLOCK, CHANNEL_BLOCK, ACTIVATION_BLOCK
     columns = stored_bytes = code_bytes = GROUP
-    activation_dtype: ClassVar[torch.dtype | None] = FP8
-    activation_group = GROUP
+
+    def holds_nan(self, stored: Tensor) -> bool:
+        # The NaN codes, 0x7F and 0xFF, are the largest of each byte type.
+        return bool(stored.view(torch.int8).max() == 0x7F or stored.view(torch.uint8).max() == 0xFF)
+
+    def activations(self, pow2: bool = False, weight_only: bool = False) -> ActivationFormat:
+        return UNQUANTIZED if weight_only else E4M3_POW2 if pow2 else E4M3
+
+    def from_stored(self, weight: Tensor, scales: Tensor, block: Block) -> FP8Tensor:
+        return FP8Tensor(weight, scales, block)
+
+    def to_stored(self, weight: FP8Tensor) -> tuple[Tensor, Tensor]:
+        return weight.values, weight.scales
+
+    def random(self, shape: tuple[int, ...], block: Block, size: float, device: Any = None) -> Any:
+        codes = torch.randint(256, shape, dtype=torch.uint8, device=device)
+        codes &= 0xF7  # which leaves no NaN, and a root mean square of about 64
+        exponents = 4 * torch.rand(grid_shape(shape, block), dtype=torch.float32, device=device) - 2
+        return self.join(codes, 2**exponents * (size / 64), block)
 
     def split(self, weight: FP8Tensor) -> tuple[Tensor, Tensor]:
         return weight.values.view(torch.uint8), weight.scales
@@ -112,21 +148,9 @@ class _Fp8(Format):
     def decode(self, codes: Tensor) -> Tensor:
         return codes.view(FP8)
 
-    def quantize_activations(self, x: Tensor, pow2: bool) -> tuple[Tensor, Tensor]:
-        quantized = quantize(x, ACTIVATION_BLOCK, pow2)
-        return quantized.values, quantized.scales
 
-
-class _WeightOnly(_Fp8):
-    """The same weights, for activations that are not rounded."""
-
-    activation_dtype = None
-
-    def quantize_activations(self, x: Tensor, pow2: bool) -> tuple[Tensor, Tensor]:
-        return x, x.new_ones(grid_shape(x.shape, ACTIVATION_BLOCK), dtype=torch.float32)
-
-
-FORMAT, WEIGHT_ONLY = _Fp8(), _WeightOnly()
+FORMAT = _Fp8()
+BLOCKWISE, PER_CHANNEL, PER_GROUP = (Encoding(FORMAT, block) for block in FORMAT.blocks)
 
 
 def grid_shape(shape: tuple[int, ...], block: Block) -> tuple[int, ...]:

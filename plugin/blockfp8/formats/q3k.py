@@ -9,11 +9,12 @@ A block holds 256 weights of a row in 110 bytes. `real = (scale * run_scale) * q
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from blockfp8.formats.base import Block, Format
+from blockfp8.formats.base import ActivationFormat, Block, Encoding, Format
 from blockfp8.formats.fp8 import MIN_AMAX, check_tensor, grid_shape
 
 COLUMNS = 256
@@ -43,13 +44,12 @@ class Q3KTensor:
             )
 
     @property
-    def block(self) -> Block:
-        return BLOCK
+    def encoding(self) -> Encoding:
+        return ENCODING
 
     @property
     def shape(self) -> torch.Size:
-        *rows, size = self.blocks.shape
-        return torch.Size([*rows, size // BLOCK_BYTES * COLUMNS])
+        return torch.Size(FORMAT.weight_shape(self.blocks.shape))
 
     @property
     def device(self) -> torch.device:
@@ -67,21 +67,41 @@ def block_scales(blocks: Tensor) -> Tensor:
     return pairs.clone(memory_format=torch.contiguous_format).view(torch.float16).squeeze(-1)
 
 
-def random_tensor(
-    shape: tuple[int, ...], size: float = 1.0, device: torch.device | None = None
-) -> Q3KTensor:
-    """Any codes, under scales of both signs that make weights of about that `size`."""
-    grid = grid_shape(shape, BLOCK)
-    codes = torch.randint(256, (*grid, CODE_BYTES), dtype=torch.uint8, device=device)
-    scales = torch.randn(grid, dtype=torch.float16, device=device) * (size / SCALE_BIAS)
-    return FORMAT.join(codes.flatten(-2), scales, BLOCK)
+def _in_groups(x: Tensor) -> tuple[Tensor, Tensor]:
+    groups = _cut(x.float(), ACTIVATION_GROUP)
+    amax = groups.abs().amax(dim=-1)
+    scales = amax.clamp(min=MIN_AMAX) / amax.new_full((), MAX_ACTIVATION)
+    # A NaN has no code, but its scale spoils the row.
+    values = (groups / scales[..., None]).round().nan_to_num()
+    return values.to(torch.int8).flatten(-2), scales
+
+
+INT8 = ActivationFormat("int8", torch.int8, ACTIVATION_GROUP, COLUMNS, _in_groups)
 
 
 class _Q3K(Format):
     name = "Q3_K"
-    dtype, scale_dtype = torch.uint8, torch.float16
+    dtype, has_scale_tensor, scale_dtype = torch.uint8, False, torch.float16
+    blocks = (BLOCK,)
     columns, stored_bytes, code_bytes = COLUMNS, BLOCK_BYTES, CODE_BYTES
-    activation_dtype, activation_group = torch.int8, ACTIVATION_GROUP
+
+    def holds_nan(self, stored: Tensor) -> bool:
+        return not block_scales(stored).isfinite().all()
+
+    def activations(self, pow2: bool = False, weight_only: bool = False) -> ActivationFormat:
+        return INT8
+
+    def from_stored(self, weight: Tensor, scales: Any, block: Block) -> Q3KTensor:
+        return Q3KTensor(weight)
+
+    def to_stored(self, weight: Q3KTensor) -> tuple[Tensor, None]:
+        return weight.blocks, None
+
+    def random(self, shape: tuple[int, ...], block: Block, size: float, device: Any = None) -> Any:
+        grid = grid_shape(shape, BLOCK)
+        codes = torch.randint(256, (*grid, CODE_BYTES), dtype=torch.uint8, device=device)
+        scales = torch.randn(grid, dtype=torch.float16, device=device) * (size / SCALE_BIAS)
+        return self.join(codes.flatten(-2), scales, BLOCK)
 
     def split(self, weight: Q3KTensor) -> tuple[Tensor, Tensor]:
         codes = _cut(weight.blocks, BLOCK_BYTES)[..., :CODE_BYTES]
@@ -95,17 +115,9 @@ class _Q3K(Format):
         run_scales, quants = _unpack(_cut(codes, CODE_BYTES))
         return (run_scales[..., None].short() * quants).flatten(-3)
 
-    def quantize_activations(self, x: Tensor, pow2: bool) -> tuple[Tensor, Tensor]:
-        """`pow2` is for FP8 alone."""
-        groups = _cut(x.float(), ACTIVATION_GROUP)
-        amax = groups.abs().amax(dim=-1)
-        scales = amax.clamp(min=MIN_AMAX) / amax.new_full((), MAX_ACTIVATION)
-        # A NaN has no code, but its scale spoils the row.
-        values = (groups / scales[..., None]).round().nan_to_num()
-        return values.to(torch.int8).flatten(-2), scales
-
 
 FORMAT = _Q3K()
+ENCODING = Encoding(FORMAT, BLOCK)
 
 
 def _cut(rows: Tensor, size: int) -> Tensor:

@@ -9,8 +9,10 @@ from typing import NamedTuple
 import torch
 
 from blockfp8.backends.base import Backend
+from blockfp8.backends.variants import Gemm, Launch, Work
 from blockfp8.measure.ceiling import Ceiling
 from blockfp8.measure.timing import Call, Effort, Sampler, interleaved_medians, sampler
+from blockfp8.ops.choice import Chooser
 from blockfp8.ops.selection import BACKENDS
 from blockfp8.selftest.worker import first_line
 
@@ -24,7 +26,7 @@ class BackendCandidates(NamedTuple):
     """The ways to run one backend."""
 
     whole: Candidate  # from bfloat16 activations, on the kernel that it chooses
-    variants: dict[str, Candidate]  # each kernel forced: for the GEMM alone, where that is timed
+    variants: Mapping[str, Candidate]  # each kernel forced: for the GEMM alone, where that is timed
     gemm: Candidate | None = None  # from quantized activations, on the kernel that it chooses
 
 
@@ -70,6 +72,18 @@ def backends_to_time(device: torch.device) -> list[Backend]:
         if backend.name != "reference" and backend.is_for(device)
         if not (backend.unsupported(device) or backend.load())
     ]
+
+
+def launches_to_time(
+    backend: Backend, device: torch.device, work: Work, gemms: Sequence[Gemm], tokens: int
+) -> dict[str, tuple[Launch, ...]]:
+    """Each variant's best by the cost model, and the best of all under the name ""."""
+    variants = [variant for variant in backend.variants(device) if variant.work & work]
+    ranked = Chooser(backend, device, tuple(gemms), variants).candidates(tokens)
+    best = {
+        each[0].variant.name: each for each in ranked[::-1] if each[0].variant is each[-1].variant
+    }
+    return {"": ranked[0]} | dict(sorted(best.items())) if ranked else {}
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,20 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from blockfp8.backends.base import Backend, Packed
+from blockfp8.backends.base import Backend, ExpertsCall, Packed, Routes
+from blockfp8.backends.pipeline import run_experts
+from blockfp8.backends.variants import Gemm, Work
 from blockfp8.formats.fp8 import WEIGHT_BLOCK, FP8Tensor, quantize
 from blockfp8.measure import vllm_peers
-from blockfp8.measure.bench import BackendCandidates, Peer, Problem, backends_to_time
+from blockfp8.measure.bench import (
+    BackendCandidates,
+    Peer,
+    Problem,
+    backends_to_time,
+    launches_to_time,
+)
 from blockfp8.measure.timing import Call, Effort
+from blockfp8.ops.selection import USUAL_OPERANDS
 
 
 class ExpertsWorkload(NamedTuple):
@@ -69,14 +78,16 @@ def _candidates(
     routings: list[Tensor],
     weights: Tensor,
 ) -> BackendCandidates:
-    def calls(variant: str) -> list[Call]:
-        rest = (weights, *layer[0], *layer[1], "silu", False, len(x), variant)
-        return [partial(backend.ops.experts, x, ids, *rest) for ids in routings]
+    gemms = [Gemm.of(USUAL_OPERANDS, w.codes.shape, routes=weights.shape[1]) for w in layer]
+    launches = launches_to_time(backend, x.device, Work.EXPERTS, gemms, len(x))
 
-    variants = [v for v in backend.variants(x.device) if backend.has_experts_variant(v, x.device)]
-    return BackendCandidates(
-        partial(calls, ""), {variant: partial(calls, variant) for variant in variants}
-    )
+    def calls(variant: str) -> list[Call]:
+        rest = weights, *layer, "silu", launches[variant], x.new_empty(len(x), gemms[1].features)
+        each_call = (ExpertsCall(x, Routes(ids, gemms[0].experts), *rest) for ids in routings)
+        return [partial(run_experts, backend, call) for call in each_call]
+
+    variants = {variant: partial(calls, variant) for variant in launches if variant}
+    return BackendCandidates(partial(calls, ""), variants)
 
 
 def _random_stack(experts: int, rows: int, columns: int, device: torch.device) -> FP8Tensor:

@@ -8,8 +8,16 @@ import torch
 from torch import Tensor
 
 from blockfp8.backends.base import Backend, Packed
+from blockfp8.backends.variants import Gemm, Operands, Work
+from blockfp8.formats import fp8
 from blockfp8.formats.fp8 import WEIGHT_BLOCK, quantize
-from blockfp8.measure.bench import BackendCandidates, Peer, Problem, backends_to_time
+from blockfp8.measure.bench import (
+    BackendCandidates,
+    Peer,
+    Problem,
+    backends_to_time,
+    launches_to_time,
+)
 from blockfp8.measure.peers import LINEAR_PEERS, LinearPeer
 from blockfp8.measure.timing import Call, Effort
 
@@ -30,7 +38,7 @@ class LinearWorkload(NamedTuple):
         others = {name: peer.on(weight, effort) for name, peer in self.peers.items()}
         packed = {backend: backend.pack(weight) for backend in backends_to_time(device)}
         copies = {
-            b: [Packed(c, p.scales) for c in effort.copies(p.codes)] for b, p in packed.items()
+            b: [p._replace(codes=c) for c in effort.copies(p.codes)] for b, p in packed.items()
         }
         for tokens in self.token_counts:
             x = torch.randn(tokens, depth, device=device, dtype=torch.bfloat16)
@@ -39,9 +47,7 @@ class LinearWorkload(NamedTuple):
                 tokens,
                 operations=2 * tokens * features * depth,
                 moved_bytes=features * depth + 2 * tokens * (features + depth),
-                ours={
-                    backend.name: _candidates(backend, each, x) for backend, each in copies.items()
-                },
+                ours={b.name: linear_candidates(b, each, x) for b, each in copies.items()},
                 peers={
                     name: Peer(partial(calls, x), self.peers[name].is_gemm_alone)
                     for name, calls in others.items()
@@ -49,15 +55,22 @@ class LinearWorkload(NamedTuple):
             )
 
 
-def _candidates(backend: Backend, weights: list[Packed], x: Tensor) -> BackendCandidates:
-    def gemm(variant: str) -> list[Call]:
-        quantized = backend.ops.quantize(x, 0, False)
-        return [partial(backend.ops.gemm, *quantized, *each, x.dtype, variant) for each in weights]
+def linear_candidates(backend: Backend, weights: list[Packed], x: Tensor) -> BackendCandidates:
+    encoding = weights[0].encoding
+    operands = Operands(encoding, encoding.format.activations(), x.dtype)
+    gemm = Gemm.of(operands, weights[0].codes.shape)
+    launches = launches_to_time(backend, x.device, Work.LINEAR, [gemm], len(x))
+    # Only FP8 activations can be quantized beforehand on every backend.
+    is_timed_alone = operands.activations is fp8.E4M3
+
+    def calls(variant: str, is_alone: bool = is_timed_alone) -> list[Call]:
+        given = backend.quantize(x, operands.activations) if is_alone else x
+        return [partial(backend.linear, given, each, launches[variant][0]) for each in weights]
 
     return BackendCandidates(
-        whole=lambda: [partial(backend.ops.linear, x, *each, 0, False) for each in weights],
-        variants={variant: partial(gemm, variant) for variant in backend.variants(x.device)},
-        gemm=partial(gemm, ""),
+        whole=partial(calls, "", False),
+        variants={variant: partial(calls, variant) for variant in launches if variant},
+        gemm=partial(calls, "") if is_timed_alone else None,
     )
 
 

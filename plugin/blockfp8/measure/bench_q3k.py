@@ -5,13 +5,13 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from blockfp8.backends.base import Backend, Packed
 from blockfp8.formats import Quantized, q3k
 from blockfp8.formats.fp8 import WEIGHT_BLOCK, quantize
-from blockfp8.measure.bench import BackendCandidates, Peer, Problem, backends_to_time
-from blockfp8.measure.timing import Call, Effort
+from blockfp8.measure.bench import Peer, Problem, backends_to_time
+from blockfp8.measure.bench_linear import linear_candidates
+from blockfp8.measure.timing import Effort
 
 
 class Q3KWorkload(NamedTuple):
@@ -27,11 +27,16 @@ class Q3KWorkload(NamedTuple):
         features, depth, token_counts = self
 
         def copies(backend: Backend, weight: Quantized) -> list[Packed]:
-            codes, scales = backend.pack(weight)
-            return [Packed(each, scales.clone()) for each in effort.copies(codes)]
+            codes, scales, encoding = backend.pack(weight)
+            return [Packed(each, scales.clone(), encoding) for each in effort.copies(codes)]
 
-        backends, weight = backends_to_time(device), q3k.random_tensor((features, depth), 1, device)
-        ours = {b: copies(b, weight) for b in backends if not b.declines(q3k.BLOCK, torch.bfloat16)}
+        backends = backends_to_time(device)
+        weight = q3k.FORMAT.random((features, depth), q3k.BLOCK, 1, device)
+        ours = {
+            backend: copies(backend, weight)
+            for backend in backends
+            if any(q3k.ENCODING in variant.weights for variant in backend.variants(device))
+        }
         reals = torch.randn(features, depth, device=device)
         fp8 = copies(backends[0], quantize(reals, WEIGHT_BLOCK, pow2=False))
         buffers = effort.copies(torch.randn(weight.blocks.nbytes // 4, device=device))
@@ -42,26 +47,12 @@ class Q3KWorkload(NamedTuple):
                 tokens,
                 operations=2 * tokens * features * depth,
                 moved_bytes=weight.blocks.nbytes + 2 * tokens * (features + depth),
-                ours={
-                    backend.name: _candidates(backend, each, x) for backend, each in ours.items()
-                },
+                ours={b.name: linear_candidates(b, each, x) for b, each in ours.items()},
                 peers={
-                    "our fp8": Peer(partial(_calls, backends[0], fp8, x, "")),
+                    "our fp8": Peer(linear_candidates(backends[0], fp8, x).whole),
                     "torch.sum": Peer(lambda: [partial(torch.sum, each) for each in buffers]),
                 },
             )
-
-
-def _calls(backend: Backend, weights: list[Packed], x: Tensor, variant: str) -> list[Call]:
-    return [partial(backend.ops.linear, x, *each, 0, False, variant) for each in weights]
-
-
-def _candidates(backend: Backend, weights: list[Packed], x: Tensor) -> BackendCandidates:
-    calls = partial(_calls, backend, weights, x)
-    variants = backend.variants(x.device)
-    return BackendCandidates(
-        partial(calls, ""), {variant: partial(calls, variant) for variant in variants}
-    )
 
 
 WORKLOADS = {

@@ -50,8 +50,8 @@ class QuantizerWorkload(NamedTuple):
 
 def _quantize(backend: Backend, block: Block, x: Tensor) -> object:
     if block == TENSOR_BLOCK:
-        return backend.ops.quantize_rows(x.view(1, -1), False)
-    return backend.ops.quantize(x, 0, False)
+        return backend.quantize_rows(x.view(1, -1), False)
+    return backend.quantize(x, fp8.E4M3)
 
 
 WORKLOADS = {

@@ -8,12 +8,14 @@ from functools import cache
 import torch
 
 from blockfp8.backends.base import Backend
+from blockfp8.backends.variants import Operands, Work
 from blockfp8.checkpoint.choice import choose_weights
 from blockfp8.checkpoint.files import Folder
 from blockfp8.checkpoint.model import open_checkpoint
 from blockfp8.checkpoint.scheme import BLOCK_NAMES, Scheme
 from blockfp8.checkpoint.servable import check_servable
 from blockfp8.formats import format_of
+from blockfp8.formats.base import Encoding
 from blockfp8.formats.fp8 import WEIGHT_BLOCK, Block
 from blockfp8.formats.grid import kernel_block
 from blockfp8.measure.memory import Footprint, rank_footprints
@@ -57,7 +59,10 @@ def inspect_model(model: str, ranks: int) -> Inspection:
     @cache
     def backend(block: Block) -> Backend:
         dtype = torch.float16 if is_half else torch.bfloat16
-        return foresee(device, kernel_block([block]), dtype, weight_only)
+        format = format_of(block)
+        encoding = Encoding(format, kernel_block([block]))
+        operands = Operands(encoding, format.activations(weight_only=weight_only), dtype)
+        return foresee(device, Work.LINEAR, [operands])
 
     sizes: dict[tuple[str, str, str], dict[str, int]] = defaultdict(lambda: defaultdict(int))
     for weight in sorted(weights, key=lambda weight: _in_order(weight.module)):

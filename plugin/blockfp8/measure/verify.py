@@ -34,10 +34,11 @@ def verify(backends: Iterable[Backend]) -> Iterator[Finding]:
 
 
 def _verify_variants(backend: Backend, device: torch.device) -> Iterator[Finding]:
-    failed = None
+    names = [variant.name for variant in backend.variants(device)]
     try:
-        for verdict in check_isolated(backend, device, "all_cases"):
-            failed = failed or (verdict if verdict.fault else None)
+        for verdict in check_isolated(backend, device, "all_cases", names):
+            if backend.needs_startup_check(device):
+                remember(backend, device, [verdict])
             yield Finding(
                 backend.name,
                 str(device),
@@ -48,6 +49,3 @@ def _verify_variants(backend: Backend, device: torch.device) -> Iterator[Finding
             )
     except CheckDidNotRun as cause:
         yield Finding(backend.name, str(device), "failed", reason=f"not checked: {cause}")
-        return
-    if backend.needs_startup_check(device):
-        remember(backend, device, failed)

@@ -5,8 +5,8 @@ from collections.abc import Collection
 import torch
 from torch import Tensor
 
-from blockfp8.formats import Quantized, q3k
-from blockfp8.formats.fp8 import FP8, FP8Tensor, check_tensor
+from blockfp8.formats import Quantized
+from blockfp8.formats.fp8 import check_tensor
 
 
 def check_input(
@@ -28,29 +28,10 @@ def check_weight(name: str, weight: Quantized, axes: int) -> None:
         )
     if len(weight.shape) != axes:
         raise ValueError(f"{name} must have {axes} axes, not the shape {list(weight.shape)}")
-    if isinstance(weight, FP8Tensor):
-        check_values(name, weight.values)
-        check_scales(name, weight.scales)
-    else:
-        check_values(name, weight.blocks)
-
-
-def check_values(name: str, values: Tensor) -> None:
-    """Kernels that decode with bit moves would read e4m3's NaN as 480."""
-    if not values.is_meta and holds_nan(values):
-        raise ValueError(f"{name} holds NaN or infinity")
-
-
-def holds_nan(tensor: Tensor) -> bool:
-    """Of real numbers or a checkpoint's quantized weight. Takes no copy of it."""
-    if not tensor.numel():
-        return False
-    if tensor.dtype == q3k.FORMAT.dtype:
-        return not q3k.block_scales(tensor).isfinite().all()
-    if tensor.dtype != FP8:
-        return bool(tensor.amax().isnan())
-    # The NaN codes, 0x7F and 0xFF, are the largest of each byte type.
-    return bool(tensor.view(torch.int8).max() == 0x7F or tensor.view(torch.uint8).max() == 0xFF)
+    stored, scales = weight.encoding.format.to_stored(weight)
+    weight.encoding.format.check(name, stored)
+    if scales is not None:
+        check_scales(name, scales)
 
 
 def check_scales(name: str, scales: Tensor) -> None:

@@ -1,16 +1,17 @@
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from blockfp8.backends.base import Backend, Packed
-from blockfp8.formats import Quantized, format_of
+from blockfp8.backends.variants import Operands, Work
+from blockfp8.formats import Quantized
 from blockfp8.formats.fp8 import GATE_ACTIVATIONS, GROUP, REAL_DTYPES, ceil_div, check_tensor
+from blockfp8.ops import opaque
 from blockfp8.ops.arguments import check_input, check_weight
 from blockfp8.ops.inference import without_gradient
 from blockfp8.ops.layer import PackedLayer
-from blockfp8.ops.packing import cut_out
 
 # The most scratch memory that a call takes. Longer batches run in chunks.
 SCRATCH_BYTES = 1 << 30
@@ -20,31 +21,36 @@ SCRATCH_BYTES = 1 << 30
 class ExpertsRecipe:
     """How packed experts are run. Holds no tensor."""
 
+    backend: str
+    formats: str
     activation: str
-    pow2: bool
     chunk_routes: int  # 0 if there are no weights, as on a rank that has no block of them
-    weight_only: bool = False
 
     @classmethod
     def of(
         cls,
         backend: Backend,
-        dtype: torch.dtype,
-        gate_up: Packed,
-        down: Packed,
+        operands: Sequence[Operands],
+        weights: Sequence[Packed],
         activation: str,
-        pow2: bool,
-        weight_only: bool = False,
     ) -> "ExpertsRecipe":
-        if not down.codes.numel():
-            return cls(activation, pow2, chunk_routes=0)
-        route_bytes = scratch_bytes_per_route(backend, dtype, gate_up, down)
-        if weight_only:
-            route_bytes += (gate_up.depth + down.depth) * dtype.itemsize
-        return cls(activation, pow2, max(1, SCRATCH_BYTES // route_bytes), weight_only)
+        """Each of `operands` and `weights` has gate_up's and then down's."""
+        formats = ";".join(f"{each.weight.name};{each.activations.name}" for each in operands)
+        route_bytes = 0  # of the inputs and the results of both projections
+        for (_, activations, dtype), weight in zip(operands, weights, strict=True):
+            real_bytes = 0 if activations.dtype else dtype.itemsize
+            route_bytes += weight.depth * (backend.scratch_bytes_per_activation + real_bytes)
+            route_bytes += weight.codes.shape[1] * dtype.itemsize
+        chunk_routes = max(1, SCRATCH_BYTES // route_bytes) if weights[1].codes.numel() else 0
+        return cls(backend.name, formats, activation, chunk_routes)
 
     def run(
-        self, backend: Backend, x: Tensor, ids: Tensor, weights: Tensor, *packed: Tensor
+        self,
+        x: Tensor,
+        ids: Tensor,
+        weights: Tensor,
+        packed: list[Tensor],
+        expert_map: Tensor | None = None,
     ) -> Tensor:
         """`packed` are the codes and scales of gate_up, and then of down."""
         top_k, hidden = ids.shape[1], x.shape[1]
@@ -55,22 +61,10 @@ class ExpertsRecipe:
             ids = ids.int().contiguous()
         if weights.dtype != torch.float32 or not weights.is_contiguous():
             weights = weights.float().contiguous()
-        chunk_tokens = self.chunk_routes // top_k or 1
-        layer = x, ids, weights, *packed, self.activation
-        if self.weight_only:
-            y = backend.ops.weight_only_experts(*layer, chunk_tokens)
-        else:
-            y = backend.ops.experts(*layer, self.pow2, chunk_tokens)
+        experts = opaque.experts_op if torch.compiler.is_compiling() else opaque.experts
+        names, chunk = (self.backend, self.formats, self.activation), self.chunk_routes // top_k
+        y = experts(x, ids, weights, expert_map, packed, *names, chunk or 1)
         return y if y.shape[1] == hidden else y[:, :hidden].contiguous()
-
-
-def scratch_bytes_per_route(
-    backend: Backend, dtype: torch.dtype, gate_up: Packed, down: Packed
-) -> int:
-    """The inputs and the results of both projections."""
-    inputs = gate_up.depth + down.depth
-    results = gate_up.codes.shape[1] + down.codes.shape[1]
-    return inputs * backend.scratch_bytes_per_activation + results * dtype.itemsize
 
 
 class Experts(PackedLayer):
@@ -86,6 +80,8 @@ class Experts(PackedLayer):
         activation: "silu", "gelu" or "gelu_tanh".
     """
 
+    work = Work.EXPERTS
+
     def __init__(
         self,
         gate: Quantized,
@@ -98,8 +94,10 @@ class Experts(PackedLayer):
         dtype: torch.dtype | None = None,
     ) -> None:
         _check_arguments(gate, up, down, activation)
-        self.activation, self.pow2 = activation, pow2
-        super().__init__({"gate_proj": gate, "up_proj": up, "down_proj": down}, backend, dtype)
+        self.activation = activation
+        super().__init__(
+            {"gate_proj": gate, "up_proj": up, "down_proj": down}, backend, pow2, dtype
+        )
         self.num_experts, self.width, self.hidden_size = gate.shape
 
     @property
@@ -115,7 +113,7 @@ class Experts(PackedLayer):
 
         Any other id that is no expert's makes its token NaN, since raising would stall a GPU.
         """
-        check_input(x, self._backends, self.hidden_size, self.device)
+        check_input(x, self._kernels, self.hidden_size, self.device)
         check_tensor("topk_ids", topk_ids, (torch.int32, torch.int64))
         check_tensor("topk_weights", topk_weights, REAL_DTYPES)
         for name, routing in ("topk_ids", topk_ids), ("topk_weights", topk_weights):
@@ -129,34 +127,25 @@ class Experts(PackedLayer):
         if topk_ids.dtype == torch.int64:  # so that narrowing cannot make a bad id a good one
             topk_ids = topk_ids.clamp(-2, self.num_experts)
         rows, ids, weights = (t.detach()[None].flatten(0, -2) for t in (x, topk_ids, topk_weights))
-        recipe, backend = self._recipes[x.dtype], self._backends[x.dtype]
-        y = recipe.run(backend, rows, ids, weights, *self.gate_up, *self.down)
+        recipe = ExpertsRecipe.of(*self._kernels[x.dtype], self._packed, self.activation)
+        y = recipe.run(rows, ids, weights, [*self.gate_up[:2], *self.down[:2]])
         return without_gradient(y.reshape(x.shape), x, topk_weights)
 
-    def _pack(self, weights: Mapping[str, Quantized]) -> None:
-        super()._pack(weights)
-        self._recipes = {
-            dtype: ExpertsRecipe.of(
-                backend, dtype, self.gate_up, self.down, self.activation, self.pow2
-            )
-            for dtype, backend in self._backends.items()
-        }
-
-    def _join(self, weights: Mapping[str, Quantized]) -> list[Quantized]:
+    def _join(self, rows: Mapping[str, Packed]) -> list[Packed]:
         """The gate's rows, then up's, each padded to whole blocks."""
-        gate, up = weights["gate_proj"], weights["up_proj"]
-        if gate.block != up.block:
-            raise ValueError(f"gate is in blocks of {gate.block}, but up in blocks of {up.block}")
-        format, rows = format_of(gate.block), ceil_div(gate.shape[1], GROUP) * GROUP
-        codes, scales = zip(format.split(gate), format.split(up), strict=True)
-        halves = _in_halves(codes, rows), _in_halves(scales, rows // gate.block[0])
-        return [format.join(*halves, gate.block), weights["down_proj"]]
+        gate, up = rows["gate_proj"], rows["up_proj"]
+        if gate.encoding != up.encoding:
+            raise ValueError(f"gate is {gate.encoding.name}, but up is {up.encoding.name}")
+        width = ceil_div(gate.codes.shape[1], GROUP) * GROUP
+        scales = _in_halves((gate.scales, up.scales), width // gate.encoding.block[0])
+        codes = _in_halves((gate.codes, up.codes), width)
+        return [Packed(codes, scales, gate.encoding), rows["down_proj"]]
 
-    def _split(self, joined: list[Packed]) -> dict[str, Quantized]:
+    def _split(self, joined: list[Packed]) -> dict[str, Packed]:
         gate_up, down = joined
-        up = Packed(*(each[:, each.shape[1] // 2 :] for each in gate_up))
-        parts = {"gate_proj": gate_up, "up_proj": up, "down_proj": down}
-        return {name: cut_out(rows, *self._forms[name]) for name, rows in parts.items()}
+        codes, scales = (each[:, each.shape[1] // 2 :] for each in gate_up[:2])
+        up = Packed(codes, scales, gate_up.encoding)
+        return {"gate_proj": gate_up, "up_proj": up, "down_proj": down}
 
     def extra_repr(self) -> str:
         return (

@@ -2,19 +2,21 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from typing import Any, Self
+from contextlib import suppress
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
 
 from blockfp8.backends.base import Backend, Packed
-from blockfp8.formats import Quantized
-from blockfp8.formats.fp8 import REAL_DTYPES, FP8Tensor, check_tensor
-from blockfp8.formats.q3k import Q3KTensor
+from blockfp8.backends.variants import Operands, Work
+from blockfp8.formats import FORMATS, Quantized
+from blockfp8.formats.base import Encoding
+from blockfp8.formats.fp8 import REAL_DTYPES, check_tensor
 from blockfp8.ops.arguments import check_weight
 from blockfp8.ops.migration import migrate_packed_state
-from blockfp8.ops.packing import regrid
-from blockfp8.ops.selection import choose_for_dtypes
+from blockfp8.ops.packing import cut_out, regrid
+from blockfp8.ops.selection import choose
 
 SCALE_SUFFIX = "_scale_inv"  # as in DeepSeek's checkpoints
 
@@ -25,48 +27,71 @@ class PackedLayer(nn.Module, ABC):
     They are no buffers, so that casting the module, as in `model.half()`, cannot round the scales.
     """
 
+    work: ClassVar[Work]
+
     def __init__(
-        self, weights: Mapping[str, Quantized], backend: str | None, dtype: torch.dtype | None
+        self,
+        weights: Mapping[str, Quantized],
+        backend: str | None,
+        pow2: bool,
+        dtype: torch.dtype | None,
     ) -> None:
+        if dtype is not None and dtype not in REAL_DTYPES:
+            raise TypeError(f"dtype must be bfloat16, float16 or float32, not {dtype}")
         super().__init__()
-        self._named_backend, self._dtype = backend, dtype
-        self._forms = {name: (tuple(w.shape), w.block) for name, w in weights.items()}
+        self._named_backend, self.pow2, self._dtype = backend, pow2, dtype
+        self._forms = {
+            name: (tuple(w.shape), w.encoding.format.name, w.encoding.block)
+            for name, w in weights.items()
+        }
         self._pack(weights)
 
     @abstractmethod
-    def _join(self, weights: Mapping[str, Quantized]) -> list[Quantized]:
+    def _join(self, rows: Mapping[str, Packed]) -> list[Packed]:
         """What its kernels multiply by."""
 
     @abstractmethod
-    def _split(self, joined: list[Packed]) -> dict[str, Quantized]:
-        """Undoes `_join`."""
+    def _split(self, joined: list[Packed]) -> dict[str, Packed]:
+        """The rows that each weight begins with."""
 
     def _pack(self, weights: Mapping[str, Quantized]) -> None:
-        joined = self._join({name: regrid(weight) for name, weight in weights.items()})
-        device, finest = joined[0].device, min(weight.block for weight in joined)
-        best, backends = choose_for_dtypes(device, finest, self._dtype, self._named_backend)
-        self._packed = [_own_packing(best, weight) for weight in joined]
-        self._backends, self.backend, self.device = backends, best.name, device
+        joined = self._join({name: Packed.of(regrid(weight)) for name, weight in weights.items()})
+        device, usual = joined[0].codes.device, self._dtype or torch.bfloat16
 
-    def _unpack(self) -> dict[str, Quantized]:
-        backend = next(iter(self._backends.values()))  # all of them have one packing
-        return self._split([backend.in_rows(packed) for packed in self._packed])
+        def kernels(dtype: torch.dtype) -> tuple[Backend, list[Operands]]:
+            encodings = [weight.encoding for weight in joined]
+            operands = [Operands(e, e.format.activations(self.pow2), dtype) for e in encodings]
+            return choose(device, self.work, operands, self._named_backend).backend, operands
+
+        by_dtype = {usual: kernels(usual)}
+        for dtype in () if self._dtype else REAL_DTYPES:
+            with suppress(ValueError):  # then `x` may not have that dtype
+                by_dtype[dtype] = kernels(dtype)
+        best = by_dtype[usual][0]
+        assert all(backend.packing == best.packing for backend, _ in by_dtype.values())
+        self._packed = [_own_packing(best, weight) for weight in joined]
+        self._kernels, self.backend, self.device = by_dtype, best.name, device
 
     def _stored(self) -> dict[str, Tensor]:
+        backend, _ = next(iter(self._kernels.values()))  # all of them have one packing
+        return self._unpack(backend, self._packed)
+
+    def _unpack(self, backend: Backend, packed: list[Packed]) -> dict[str, Tensor]:
         tensors: dict[str, Tensor] = {}
-        for name, weight in self._unpack().items():
-            if isinstance(weight, FP8Tensor):
-                tensors |= {name: weight.values, name + SCALE_SUFFIX: weight.scales}
-            else:
-                tensors[name] = weight.blocks
+        for name, rows in self._split(list(map(backend.in_rows, packed))).items():
+            shape, format, block = self._forms[name]
+            weight = cut_out(rows, shape, Encoding(FORMATS[format], block))
+            tensors[name], scales = FORMATS[format].to_stored(weight)
+            if scales is not None:
+                tensors[name + SCALE_SUFFIX] = scales
         return tensors
 
     def _from_stored(self, tensors: Mapping[str, Tensor]) -> dict[str, Quantized]:
         return {
-            name: FP8Tensor(tensors[name], tensors[name + SCALE_SUFFIX], block)
-            if name + SCALE_SUFFIX in tensors
-            else Q3KTensor(tensors[name])
-            for name, (_, block) in self._forms.items()
+            name: FORMATS[format].from_stored(
+                tensors[name], tensors.get(name + SCALE_SUFFIX), block
+            )
+            for name, (_, format, block) in self._forms.items()
         }
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
@@ -131,26 +156,27 @@ class PackedLayer(nn.Module, ABC):
 
     def __getstate__(self) -> dict[str, Any]:
         state = super().__getstate__()
-        del state["_backends"], state["_packed"]
+        del state["_kernels"], state["_packed"]
         return state | {
             "stored": {n: (_as_integers(t), t.dtype) for n, t in self._stored().items()}
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if "stored" not in state:
-            super().__setstate__(migrate_packed_state(state))
-            self._pack(self._unpack())
-            return
-        stored = {name: data.view(dtype) for name, (data, dtype) in state.pop("stored").items()}
-        super().__setstate__(state)
+        if "stored" in state:
+            stored = {name: data.view(dtype) for name, (data, dtype) in state.pop("stored").items()}
+            super().__setstate__(state)
+        else:
+            state, backend, packed = migrate_packed_state(state)
+            super().__setstate__(state)
+            stored = self._unpack(backend, packed)
         self._pack(self._from_stored(stored))
 
 
-def _own_packing(backend: Backend, weight: Quantized) -> Packed:
-    """Shares no memory with `weight`, so a later change of that cannot reach half of it."""
-    codes, scales = backend.pack(weight)
-    is_shared = isinstance(weight, FP8Tensor) and codes.data_ptr() == weight.values.data_ptr()
-    return Packed(codes.clone() if is_shared else codes, scales)
+def _own_packing(backend: Backend, rows: Packed) -> Packed:
+    """Shares no memory with the caller's weight, so a change of that cannot reach half of it."""
+    packed = backend.arrange(rows)
+    is_shared = packed.codes.data_ptr() == rows.codes.data_ptr()
+    return packed._replace(codes=packed.codes.clone()) if is_shared else packed
 
 
 def _as_integers(tensor: Tensor) -> Tensor:

@@ -2,14 +2,16 @@ from collections.abc import Mapping
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from blockfp8.backends.base import Packed
-from blockfp8.formats import Quantized
-from blockfp8.formats.fp8 import REAL_DTYPES, check_tensor
+from blockfp8.backends.base import Activations, Packed
+from blockfp8.backends.variants import Work
+from blockfp8.formats import Quantized, fp8
+from blockfp8.formats.fp8 import ACTIVATION_BLOCK, GROUP, REAL_DTYPES, FP8Tensor, check_tensor
 from blockfp8.ops.arguments import check_input, check_weight
 from blockfp8.ops.inference import without_gradient
 from blockfp8.ops.layer import PackedLayer
-from blockfp8.ops.packing import Placement, cut_out
+from blockfp8.ops.packing import Placement
 
 
 class Linear(PackedLayer):
@@ -25,6 +27,7 @@ class Linear(PackedLayer):
             and float32, and `self.backend` names the backend that serves bfloat16.
     """
 
+    work = Work.LINEAR
     bias: Tensor | None
 
     def __init__(
@@ -39,9 +42,8 @@ class Linear(PackedLayer):
         check_weight("weight", weight, axes=2)
         if bias is not None:
             _check_bias(bias, weight)
-        super().__init__({"weight": weight}, backend, dtype)
+        super().__init__({"weight": weight}, backend, pow2, dtype)
         self.out_features, self.in_features = weight.shape
-        self.pow2 = pow2
         self._placement = Placement(lead=0, outputs=((0, self.out_features),))
         self.register_buffer("bias", None if bias is None else bias.detach().clone())
 
@@ -49,21 +51,35 @@ class Linear(PackedLayer):
     def packed(self) -> Packed:
         return self._packed[0]
 
-    def forward(self, x: Tensor) -> Tensor:
-        check_input(x, self._backends, self.in_features, self.device)
+    def forward(self, x: Tensor | FP8Tensor) -> Tensor:
+        """An `x` that is quantized already gives the layer's `dtype`, or else bfloat16."""
+        if isinstance(x, FP8Tensor):
+            y = self._multiply(self._as_activations(x), x.values, self._dtype or torch.bfloat16)
+            return y.view(*x.shape[:-1], self.out_features)
+        check_input(x, self._kernels, self.in_features, self.device)
+        return without_gradient(self._multiply(x.detach(), x, x.dtype), x)
+
+    def _multiply(self, x: Tensor | Activations, like: Tensor, dtype: torch.dtype) -> Tensor:
         if self.in_features:
-            backend = self._backends[x.dtype]
-            y = self._placement.multiply(backend, x.detach(), self.packed, self.bias, self.pow2)
-        else:
-            y = x.new_zeros((*x.shape[:-1], self.out_features))
-            y = y if self.bias is None else y.add_(self.bias)
-        return without_gradient(y, x)
+            backend, [operands] = self._kernels[dtype]
+            return self._placement.multiply(backend, operands, x, *self.packed[:2], self.bias)
+        y = like.new_zeros((*like.shape[:-1], self.out_features), dtype=dtype)
+        return y if self.bias is None else y.add_(self.bias)
 
-    def _join(self, weights: Mapping[str, Quantized]) -> list[Quantized]:
-        return [weights["weight"]]
+    def _as_activations(self, x: FP8Tensor) -> Activations:
+        check_input(x.values, (fp8.FP8,), self.in_features, self.device)
+        if x.block != ACTIVATION_BLOCK or self.packed.encoding.format is not fp8.FORMAT:
+            raise ValueError(
+                f"only an FP8 weight takes a quantized x, in {ACTIVATION_BLOCK} blocks"
+            )
+        codes = pad(x.values.view(torch.uint8).flatten(0, -2), (0, -self.in_features % GROUP))
+        return Activations(codes.contiguous(), x.scales.flatten(0, -2).T, fp8.E4M3)
 
-    def _split(self, joined: list[Packed]) -> dict[str, Quantized]:
-        return {"weight": cut_out(joined[0], *self._forms["weight"])}
+    def _join(self, rows: Mapping[str, Packed]) -> list[Packed]:
+        return [rows["weight"]]
+
+    def _split(self, joined: list[Packed]) -> dict[str, Packed]:
+        return {"weight": joined[0]}
 
     def extra_repr(self) -> str:
         return (

@@ -2,39 +2,44 @@
 
 from typing import Any
 
-from blockfp8.backends.base import Packed
-from blockfp8.formats import q3k
-from blockfp8.formats.fp8 import CHANNEL_BLOCK, GROUP, WEIGHT_BLOCK, Block
+import torch
+
+from blockfp8.backends.base import Backend, Packed
+from blockfp8.formats import fp8, q3k
+from blockfp8.formats.base import Encoding
 
 
-def migrate_packed_state(state: dict[str, Any]) -> dict[str, Any]:
-    """Gives the attributes that a `PackedLayer` has today, from which it can unpack itself."""
-    forms: dict[str, tuple[tuple[int, ...], Block]]  # each weight's shape and block
+def migrate_packed_state(state: dict[str, Any]) -> tuple[dict[str, Any], Backend, list[Packed]]:
+    """The attributes that a `PackedLayer` has today, and what its weights are unpacked from."""
     if "packed" in state:
         packed = [state.pop("packed")]
-        forms = {"weight": ((state["out_features"], state["in_features"]), _block_of(packed[0]))}
+        forms: dict[str, Any] = {
+            "weight": ((state["out_features"], state["in_features"]), packed[0])
+        }
         state["_buffers"]["bias"] = state.pop("bias")
     else:
         gate_up, down = packed = [state.pop("gate_up"), state.pop("down")]
         experts, width, hidden = state["num_experts"], state["width"], state["hidden_size"]
-        forms = dict.fromkeys(
-            ["gate_proj", "up_proj"], ((experts, width, hidden), _block_of(gate_up))
-        )
-        forms["down_proj"] = (experts, hidden, width), _block_of(down)
-        state["pow2"] = next(iter(state["_recipes"].values())).pow2
-    dtype, *other_dtypes = state["_backends"]
-    return state | {
-        "_packed": packed,
-        "_forms": forms,
+        forms = dict.fromkeys(["gate_proj", "up_proj"], ((experts, width, hidden), gate_up))
+        forms["down_proj"] = (experts, hidden, width), down
+        state["pow2"] = next(iter(state.pop("_recipes").values())).pow2
+    (dtype, backend), *other_dtypes = state.pop("_backends").items()
+    state |= {
+        "_forms": {
+            name: (shape, _encoding(weight).format.name, _encoding(weight).block)
+            for name, (shape, weight) in forms.items()
+        },
         "_dtype": None if other_dtypes else dtype,
         # Whether a backend was named was not kept. Only this one would not be chosen again.
         "_named_backend": "reference" if state["backend"] == "reference" else None,
     }
+    return state, backend, [weight._replace(encoding=_encoding(weight)) for weight in packed]
 
 
-def _block_of(packed: Packed) -> Block:
-    if packed.format is q3k.FORMAT:
-        return q3k.BLOCK
+def _encoding(packed: Packed) -> Encoding:
+    """That release told it by the scales."""
+    if packed.scales.dtype == torch.float16:
+        return q3k.ENCODING
     if packed.scales.shape[-2] != packed.codes.shape[-2]:
-        return WEIGHT_BLOCK
-    return CHANNEL_BLOCK if packed.scales.shape[-1] == 1 else (1, GROUP)
+        return fp8.BLOCKWISE
+    return fp8.PER_CHANNEL if packed.scales.shape[-1] == 1 else fp8.PER_GROUP

@@ -7,10 +7,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from blockfp8.backends.base import Backend, Packed
-from blockfp8.formats import Quantized, format_of
+from blockfp8.backends.base import Backend, Input, Packed
+from blockfp8.backends.variants import Operands
+from blockfp8.formats import Quantized
+from blockfp8.formats.base import Encoding
 from blockfp8.formats.fp8 import FP8, GROUP, WEIGHT_BLOCK, Block, FP8Tensor, ceil_div, grid_shape
-from blockfp8.formats.grid import cover, kernel_block, repeat_scales, stack_rows
+from blockfp8.formats.grid import cover, repeat_scales, stack_rows
+from blockfp8.ops import opaque
 
 
 @dataclass(frozen=True)
@@ -23,19 +26,23 @@ class Placement:
     def multiply(
         self,
         backend: Backend,
-        x: Tensor,
-        packed: tuple[Tensor, Tensor],
-        bias: Tensor | None,
-        pow2: bool,
-        weight_only: bool = False,
+        operands: Operands,
+        x: Input,
+        codes: Tensor,
+        scales: Tensor,
+        bias: Tensor | None = None,
     ) -> Tensor:
-        codes, scales = packed
+        """A real `x` is [..., K]. A quantized one has the `lead` in it already."""
+        x_scales, dtype = None, operands.dtype
+        if isinstance(x, Tensor):
+            dtype = x.dtype
+        else:
+            x, x_scales, _ = x
         is_flat = x.dim() == 2
         rows = x if is_flat else x.reshape(-1, x.shape[-1])
-        if weight_only:
-            y = backend.ops.weight_only_linear(rows, codes, scales, self.lead)
-        else:
-            y = backend.ops.linear(rows, codes, scales, self.lead, pow2)
+        linear = opaque.linear_op if torch.compiler.is_compiling() else opaque.linear
+        names = backend.name, operands.weight.name, operands.activations.name
+        y = linear(rows, x_scales, codes, scales, *names, dtype, self.lead)
         if self.outputs != ((0, codes.shape[0]),):
             runs = [y[:, start:end] for start, end in self.outputs]
             # Under autocast, `cat` refuses the 16-bit dtype that is not autocast's own.
@@ -89,14 +96,15 @@ def regrid(weight: Quantized) -> Quantized:
             f"a weight in blocks of {weight.block} cannot be multiplied: blocks must be "
             f"1, {GROUP} or -1 rows high and {GROUP} or -1 columns wide"
         )
-    block = kernel_block([weight.block])
+    block = weight.encoding.format.kernel_block([weight.block])
     scales = repeat_scales(weight.scales, weight.values.shape, weight.block, block)
     return FP8Tensor(weight.values, scales, block)
 
 
-def cut_out(rows: Packed, shape: tuple[int, ...], block: Block) -> Quantized:
+def cut_out(rows: Packed, shape: tuple[int, ...], encoding: Encoding) -> Quantized:
     """A copy of the weight that `rows` begin with, in the blocks that it had before `regrid`."""
-    format, grid = format_of(block), grid_shape(shape, block)
+    format, block = encoding
+    grid = grid_shape(shape, block)
     code_bytes = ceil_div(shape[-1] * format.code_bytes, format.columns)
     codes, scales = (
         rows.codes[..., : shape[-2], :code_bytes],

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from blockfp8.backends.cpu import Cpu
+from blockfp8.backends.variants import Operands, Work
 from blockfp8.formats import fp8, q3k
 from blockfp8.formats.fp8 import (
     ACTIVATION_BLOCK,
@@ -35,16 +36,17 @@ def _values_and_scales(x: Tensor, block: Block, pow2: bool) -> tuple[Tensor, Ten
     grid = fp8.grid_shape(x.shape, block)
     if block in (ACTIVATION_BLOCK, TENSOR_BLOCK) and x.numel():
         try:
-            backend = choose(x.device, WEIGHT_BLOCK, x.dtype, name=None).backend
+            operands = Operands(fp8.BLOCKWISE, fp8.E4M3, x.dtype)
+            backend = choose(x.device, Work.LINEAR, [operands]).backend
         except NoBackend:  # the definition gives the same bits, and this serves no request
             backend = BACKENDS["reference"]
         if block == ACTIVATION_BLOCK:
             rows = x.flatten(0, -2)
-            codes, scales = backend.ops.quantize(rows, 0, pow2)
+            codes, scales, _ = backend.quantize(rows, fp8.FORMAT.activations(pow2))
             values = codes[:, : x.shape[-1]].contiguous().view(FP8).view(x.shape)
             return values, scales[:, : len(rows)].T.contiguous().view(grid)
         rows = x.contiguous().view(-1, x.shape[-2] * x.shape[-1])
-        codes, scales = backend.ops.quantize_rows(rows, pow2)
+        codes, scales = backend.quantize_rows(rows, pow2)
         return codes.view(FP8).view(x.shape), scales.view(grid)
 
     # A stack of whole rows of blocks is one tall matrix.

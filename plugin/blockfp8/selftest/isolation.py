@@ -1,7 +1,7 @@
 """Runs a backend's checks in a subprocess, so that a variant's fault hides no other's verdict."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -36,12 +36,14 @@ class Verdict:
     is_repeatable: bool = True
 
 
-def check_isolated(backend: Backend, device: torch.device, suite: Suite) -> Iterator[Verdict]:
+def check_isolated(
+    backend: Backend, device: torch.device, suite: Suite, names: Iterable[str]
+) -> Iterator[Verdict]:
     """A verdict on each variant. After a fault, a new process takes the variants that are left."""
-    variants = backend.variants(device)
+    variants = list(names)
     while variants:
         try:
-            with Worker.start(_work, type(backend), device, suite, variants) as worker:
+            with Worker.start(_work, backend, device, suite, variants) as worker:
                 while variants:
                     verdict = _verdict(worker, variants.pop(0))
                     yield verdict
@@ -51,14 +53,16 @@ def check_isolated(backend: Backend, device: torch.device, suite: Suite) -> Iter
             raise CheckDidNotRun(f"its process {lost}") from None
 
 
-def check_here(backend: Backend, device: torch.device, suite: Suite) -> Iterator[Verdict]:
+def check_here(
+    backend: Backend, device: torch.device, suite: Suite, names: Iterable[str]
+) -> Iterator[Verdict]:
     """The same in this process, which a kernel that crashes or hangs takes with it."""
-    for variant in backend.variants(device):
-        yield _check(Subject(backend, variant, device), suite, lambda case: None)
+    for name in names:
+        yield _check(Subject(backend, backend.variant(device, name), device), suite, lambda _: None)
 
 
 def _check(subject: Subject, suite: Suite, announce: Callable[[str], None]) -> Verdict:
-    verdict, name = Verdict(subject.variant), "setting up"
+    verdict, name = Verdict(subject.variant.name), "setting up"
     try:
         with _torchs_defaults():
             for name, run in getattr(suites, suite)(subject):
@@ -92,9 +96,8 @@ def _verdict(worker: Worker, variant: str) -> Verdict:
 
 
 def _work(
-    send: Send, kind: type[Backend], device: torch.device, suite: Suite, variants: list[str]
+    send: Send, backend: Backend, device: torch.device, suite: Suite, variants: list[str]
 ) -> None:
-    backend = kind()
     if device.type == "cuda":
         torch.cuda.set_device(device)
     torch.zeros(1, device=device)
@@ -105,7 +108,8 @@ def _work(
     knobs.runtime.jit_post_compile_hook = lambda **_: send(("in kernel", True))
 
     try:
-        for variant in variants:
+        for name in variants:
+            variant = backend.variant(device, name)
             subject = Subject(backend, variant, device, partial(_in_kernel, send))
             verdict = _check(subject, suite, lambda case: send(("started", case)))
             send(("finished", verdict))

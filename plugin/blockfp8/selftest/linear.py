@@ -1,4 +1,4 @@
-"""Checks of the quantizers and the linear op."""
+"""Checks of the quantizers and a linear layer."""
 
 from collections.abc import Iterable, Iterator
 from functools import partial
@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from blockfp8.backends.base import Packed
+from blockfp8.backends.base import Input, Packed
 from blockfp8.backends.reference import Reference
-from blockfp8.formats import Quantized, format_of, fp8, q3k
-from blockfp8.formats.fp8 import ACTIVATION_BLOCK, FP8, GROUP, WEIGHT_BLOCK, Block, FP8Tensor
+from blockfp8.backends.variants import Operands
+from blockfp8.formats import Quantized, fp8
+from blockfp8.formats.fp8 import ACTIVATION_BLOCK, FP8, GROUP, FP8Tensor
 from blockfp8.selftest.subject import (
     Case,
     Fault,
@@ -47,26 +48,36 @@ def _same_bits(got: Iterable[Tensor], want: Iterable[Tensor]) -> float:
 
 class LinearChecks(Subject):
     def short_cases(self) -> Iterator[Case]:
-        bf16 = torch.bfloat16
-        yield Case("quantizer, ties", partial(self._quantizer, rounding_probes().to(bf16)))
-        yield Case("tensor-wide quantizer", partial(self._rows, torch.randn(1, 70001).to(bf16)))
-        yield self._product_case(3, 208, 1100)
-        yield self._product_case(261, 592, 300, lead=64)
-        if self.takes(q3k.BLOCK):
-            yield self._product_case(35, 136, 600, lead=131, block=q3k.BLOCK)
-        if self.has_weight_only:
-            yield self._weight_only_case(19, 72, 300, torch.bfloat16)
-        if self.device.type == "cuda":
-            # More tiles than SMs, so that persistent kernels come round again.
-            yield self._product_case(261, (self.sm_count // 2 + 1) * GROUP + 16, 256)
-            # Few tiles and a long depth, which stream-K and Triton split among SMs.
-            yield self._product_case(19, 136, 3200)
-            yield Case("CUDA graph replay", self._graph_replay)
+        if fp8.E4M3 in self.variant.activations:
+            yield Case("quantizer, ties", partial(self._quantizer, rounding_probes().bfloat16()))
+            yield Case(
+                "tensor-wide quantizer", partial(self._rows, torch.randn(1, 70001).bfloat16())
+            )
+        for operands in self.usual_operands():
+            yield self._product_case(operands, 3, 208, 1100)
+            yield self._product_case(operands, 261, 592, 300, lead=64)
+            if self.device.type == "cuda":
+                # More tiles than SMs, so that persistent kernels come round again.
+                yield self._product_case(operands, 261, (self.sm_count // 2 + 1) * GROUP + 16, 256)
+                # Few tiles and a long depth, which is split among SMs.
+                yield self._product_case(operands, 19, 136, 3200)
+                yield Case("CUDA graph replay", partial(self._graph_replay, operands))
 
     def further_cases(self) -> Iterator[Case]:
-        for dtype in fp8.REAL_DTYPES:
-            if self.backend.declines(WEIGHT_BLOCK, dtype):
-                continue
+        if fp8.E4M3 in self.variant.activations:
+            yield from self._quantizer_cases()
+            yield Case("every code decodes exactly", self._every_code)
+            yield Case("activations that come quantized", self._quantized_input)
+        for operands in (*self.usual_operands(), *self.other_operands()):
+            for shape in (1, 1, 1), (2, 129, 127), (5, 64, 4100), (33, 576, 576), (130, 200, 257):
+                yield self._product_case(operands, *shape)
+        for operands in self.usual_operands():
+            yield Case(f"the same bits twice, {operands}", partial(self._repeatable, operands))
+            yield Case(f"no tokens, {operands}", partial(self._no_tokens, operands))
+            yield Case(f"NaN and infinity, {operands}", partial(self._spoiled_rows, operands))
+
+    def _quantizer_cases(self) -> Iterator[Case]:
+        for dtype in self.variant.dtypes:
             wide = random_values((37, 700), ACTIVATION_BLOCK).to(dtype)
             for name, x, lead, pow2 in [
                 ("ties", rounding_probes().to(dtype), 0, False),
@@ -81,137 +92,107 @@ class LinearChecks(Subject):
                 ("one value", wide[:1, :1].contiguous(), False),
             ]:
                 yield Case(f"tensor-wide quantizer, {name}, {dtype}", partial(self._rows, x, pow2))
-            for shape in (1, 1, 1), (2, 129, 127), (5, 64, 4100), (33, 576, 576), (130, 200, 257):
-                yield self._product_case(*shape, dtype=dtype)
-        for block in (1, -1), (1, GROUP):
-            if self.takes(block):
-                yield self._product_case(19, 200, 300, block=block)
-        if self.takes(q3k.BLOCK):
-            for shape in (1, 1, 256), (1, 130, 4096), (70, 200, 512):
-                yield self._product_case(*shape, dtype=torch.float32, block=q3k.BLOCK)
-            yield Case("Q3_K, NaN and infinity", partial(self._spoiled_rows, q3k.BLOCK))
-        if self.has_weight_only:
-            yield self._weight_only_case(70, 200, 1100, torch.float16, block=(1, -1))
         if self.device.type == "cuda":  # so long that each thread block comes round again
-            long = torch.randn(1, 9_000_016, dtype=torch.bfloat16)
+            long = torch.randn(1, 70_001 * self.sm_count, dtype=torch.bfloat16)
             yield Case("tensor-wide quantizer, long", partial(self._rows, long))
             yield Case("tensor-wide quantizer in a CUDA graph", self._rows_replay)
-        yield Case("the same bits twice", self._repeatable)
-        yield Case("no tokens", self._no_tokens)
-        yield Case("every code decodes exactly", self._every_code)
-        yield Case("NaN and infinity stay in their rows", self._spoiled_rows)
 
     def _product_case(
-        self,
-        tokens: int,
-        features: int,
-        depth: int,
-        lead: int = 0,
-        dtype: torch.dtype = torch.bfloat16,
-        block: Block = WEIGHT_BLOCK,
+        self, operands: Operands, tokens: int, features: int, depth: int, lead: int = 0
     ) -> Case:
         def run() -> float:
-            x, weight = self._problem(tokens, features, lead + depth, dtype, block)
-            x = x[:, lead:]
-            return self._error(self._linear(x, self.pack(weight), lead), x, weight, lead)
+            x, weight = self._problem(operands, tokens, features, lead + depth)
+            results = self._linear(operands, x[:, lead:], self.pack(weight), lead)
+            return self._error(operands, results, pad(x[:, lead:], (lead, 0)), weight)
 
-        kind = f"{format_of(block).name} with scales per {block}"
-        return Case(f"{tokens} x {features} x {depth}, {dtype}, {kind}", run)
-
-    def _weight_only_case(
-        self,
-        tokens: int,
-        features: int,
-        depth: int,
-        dtype: torch.dtype,
-        block: Block = WEIGHT_BLOCK,
-    ) -> Case:
-        def run() -> float:
-            x, weight = self._problem(tokens, features, depth, dtype, block)
-            x[:, :5] = 0
-            inputs = x[:, 5:].to(self.device), *self.pack(weight)
-            got = self.launch(self.backend.ops.weight_only_linear, *inputs, 5)
-            want = x.double() @ weight.dequantize().double().T
-            return within(row_errors(got, want).max(), self.tolerance(dtype))
-
-        return Case(f"{tokens} x {features} x {depth}, {dtype}, weight-only", run)
+        return Case(f"{tokens} x {features} x {depth}, {operands}", run)
 
     def _quantizer(self, x: Tensor, lead: int = 0, pow2: bool = False) -> float:
-        got = self.launch(self.backend.ops.quantize, x.to(self.device), lead, pow2)
-        return _same_bits(got, Reference.ops.quantize(x, lead, pow2))
+        rest = fp8.FORMAT.activations(pow2), lead, self.variant.name
+        got = self.run(self.backend.quantize, x.to(self.device), *rest)
+        return _same_bits(got[:2], Reference().quantize(x, *rest)[:2])
 
     def _rows(self, x: Tensor, pow2: bool = False) -> float:
-        got = self.launch(self.backend.ops.quantize_rows, x.to(self.device), pow2)
-        return _same_bits(got, Reference.ops.quantize_rows(x, pow2))
+        got = self.run(self.backend.quantize_rows, x.to(self.device), pow2, self.variant.name)
+        return _same_bits(got, Reference().quantize_rows(x, pow2))
 
     def _rows_replay(self) -> float:
         """Capturing fails if anything waits for the host."""
         x = torch.randn(1, 70001, dtype=torch.bfloat16)
         placeholder = 9 * x.to(self.device)
-        replay = self.captured(
-            partial(self.launch, self.backend.ops.quantize_rows, placeholder, False)
-        )
+        replay = self.captured(partial(self.run, self.backend.quantize_rows, placeholder, False))
         placeholder.copy_(x)
-        return _same_bits(replay(), Reference.ops.quantize_rows(x, False))
+        return _same_bits(replay(), Reference().quantize_rows(x, False))
 
-    def _repeatable(self) -> float:
-        x, weight = self._problem(5, 136, 4200)
-        packed = self.pack(weight)
-        if not torch.equal(self._linear(x, packed), self._linear(x, packed)):
+    def _quantized_input(self) -> float:
+        """With a row of scales for each token, as vLLM's kernels give them."""
+        operands = next(self.usual_operands())
+        x, weight = self._problem(operands, 7, 136, 640)
+        given = Reference().quantize(x.to(self.device), operands.activations)
+        given = given._replace(scales=given.scales[:, :7].T.contiguous().T)
+        return self._error(operands, self._linear(operands, given, self.pack(weight)), x, weight)
+
+    def _repeatable(self, operands: Operands) -> float:
+        x, weight = self._problem(operands, 5, 136, 4200)
+        call = partial(self._linear, operands, x, self.pack(weight))
+        if not all(map(torch.equal, call(), call())):
             raise Fault("two runs on one input differ")
         return 0.0
 
-    def _no_tokens(self) -> float:
-        x, weight = self._problem(0, 64, 256)
-        if (shape := self._linear(x, self.pack(weight)).shape)[0] or shape[1] < 64:
+    def _no_tokens(self, operands: Operands) -> float:
+        x, weight = self._problem(operands, 0, 64, 256)
+        if (shape := self._linear(operands, x, self.pack(weight))[0].shape)[0] or shape[1] < 64:
             raise Fault(f"the result has shape {tuple(shape)}")
         return 0.0
 
     def _every_code(self) -> float:
         # With pow2 scales, a 448 times one code is a single exact product, even in bfloat16.
+        operands = Operands(fp8.BLOCKWISE, fp8.E4M3_POW2, torch.bfloat16)
         values = pad(finite_codes().view(torch.uint8), (0, 2)).view(FP8)
         rotations = torch.stack([values.view(torch.uint8).roll(row) for row in range(GROUP)])
         weight = FP8Tensor(rotations.view(FP8), torch.ones(1, 2))
-        x = torch.eye(256, dtype=torch.bfloat16, device=self.device) * 256
+        x = torch.eye(256, dtype=torch.bfloat16) * 256
         for rows in slice(None), slice(1):  # one token can take another path
-            got = self.launch(self.backend.ops.linear, x[rows], *self.pack(weight), 0, True)
-            if wrong := int((got.cpu() != weight.dequantize().T[rows] * 256).sum()):
-                raise Fault(f"{wrong} of {got.numel()} weights came out changed")
+            for got in self._linear(operands, x[rows], self.pack(weight)):
+                if wrong := int((got.cpu() != weight.dequantize().T[rows] * 256).sum()):
+                    raise Fault(f"{wrong} of {got.numel()} weights came out changed")
         return 0.0
 
-    def _spoiled_rows(self, block: Block = WEIGHT_BLOCK) -> float:
-        x, weight = self._problem(9, 128, 300, block=block)
-        x[1, 5], x[4, 299], x[8, 130] = torch.nan, torch.inf, -torch.inf
-        got = self._linear(x, self.pack(weight)).cpu()
+    def _spoiled_rows(self, operands: Operands) -> float:
+        x, weight = self._problem(operands, 8, 128, 300)
+        x[1, 5], x[4, 299], x[7, 130] = torch.nan, torch.inf, -torch.inf
+        results = [got.cpu() for got in self._linear(operands, x, self.pack(weight))]
         sound = x.isfinite().all(dim=1)
-        if got[~sound].isfinite().any():
+        if any(got[~sound].isfinite().any() for got in results):
             raise Fault("a row with NaN or infinity gave finite results")
-        return self._error(got[sound], x[sound], weight)
+        return self._error(operands, [got[sound] for got in results], x[sound], weight)
 
-    def _graph_replay(self) -> float:
-        x, weight = self._problem(3, 136, 2200)
+    def _graph_replay(self, operands: Operands) -> float:
+        x, weight = self._problem(operands, 3, 136, 2200)
         packed, placeholder = self.pack(weight), torch.zeros_like(x, device=self.device)
-        replay = self.captured(partial(self._linear, placeholder, packed))
+        replay = self.captured(partial(self._linear, operands, placeholder, packed))
         errors = []
         for fresh in x, x.flip(1):
             placeholder.copy_(fresh)
-            errors.append(self._error(replay(), fresh, weight))
+            errors.append(self._error(operands, replay(), fresh, weight))
         return max(errors)
 
     @staticmethod
     def _problem(
-        tokens: int,
-        features: int,
-        depth: int,
-        dtype: torch.dtype = torch.bfloat16,
-        block: Block = WEIGHT_BLOCK,
+        operands: Operands, tokens: int, features: int, depth: int
     ) -> tuple[Tensor, Quantized]:
-        x = random_values((tokens, depth), ACTIVATION_BLOCK).to(dtype)
-        return x, random_weight((features, depth), block)
+        x = random_values((tokens, depth), ACTIVATION_BLOCK).to(operands.dtype)
+        return x, random_weight((features, depth), operands)
 
-    def _linear(self, x: Tensor, packed: Packed, lead: int = 0) -> Tensor:
-        return self.launch(self.backend.ops.linear, x.to(self.device), *packed, lead, False)
+    def _linear(self, operands: Operands, x: Input, packed: Packed, lead: int = 0) -> list[Tensor]:
+        """The result of each of `launches`."""
+        x = x.to(self.device) if isinstance(x, Tensor) else x
+        launches = self.launches(operands, packed, len(x if isinstance(x, Tensor) else x.codes))
+        return [self.run(self.backend.linear, x, packed, launch, lead) for launch in launches]
 
-    def _error(self, got: Tensor, x: Tensor, weight: Quantized, lead: int = 0) -> float:
-        want = rounded_inputs(pad(x, (lead, 0)), weight) @ weight.dequantize().double().T
-        return within(row_errors(got, want).max(), self.tolerance(x.dtype))
+    def _error(
+        self, operands: Operands, results: list[Tensor], x: Tensor, weight: Quantized
+    ) -> float:
+        inputs = rounded_inputs(x, weight.shape[-1], operands.activations)
+        want = inputs @ weight.dequantize().double().T
+        return max(within(row_errors(got, want).max(), self.tolerance(x.dtype)) for got in results)

@@ -1,11 +1,11 @@
-"""The start-up check: a GPU backend proves its kernels on this card before it is first used."""
+"""The start-up check: each GPU kernel proves itself on this card before it is first used."""
 
 import hashlib
 import json
 import logging
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,56 +14,75 @@ import triton
 
 from blockfp8._native import library_path
 from blockfp8.backends.base import Backend
+from blockfp8.backends.variants import Variant
 from blockfp8.selftest.isolation import CheckDidNotRun, Verdict, check_here, check_isolated
 
 logger = logging.getLogger(__name__)
 
 
-def startup_fault(backend: Backend, device: torch.device) -> str | None:
-    """What is wrong with the backend's kernels on `device`, or None."""
-    try:
-        fault = _cached_fault(backend, device)
-    except (OSError, ValueError):
-        logger.info("Checking the %s kernels on %s, once for this build", backend.name, device)
+def startup_faults(
+    backend: Backend, device: torch.device, variants: Sequence[Variant]
+) -> dict[str, str]:
+    """What is wrong with each of these variants that may not be used on `device`."""
+    if not backend.needs_startup_check(device):
+        return {}
+    faults = _remembered(backend, device, variants)
+    if unchecked := [variant.name for variant in variants if variant.name not in faults]:
+        logger.info("Checking %d %s kernels on %s, once", len(unchecked), backend.name, device)
         try:
-            fault = remember(backend, device, _first_failure(backend, device))
+            verdicts = _check(backend, device, unchecked)
         except CheckDidNotRun as cause:
-            return f"its start-up check could not run, as {cause}"
-    return fault and f"it failed its start-up check ({fault}); `blockfp8 verify` checks it again"
+            faults |= dict.fromkeys(unchecked, f"could not be checked, as {cause}")
+        else:
+            remember(backend, device, verdicts)
+            faults |= {verdict.variant: _describe(verdict) for verdict in verdicts}
+    return {name: f"{name} {fault}" for name, fault in faults.items() if fault}
 
 
-def _first_failure(backend: Backend, device: torch.device) -> Verdict | None:
-    def first(verdicts: Iterable[Verdict]) -> Verdict | None:
-        return next((verdict for verdict in verdicts if verdict.fault), None)
+def known_faults(
+    backend: Backend, device: torch.device, variants: Sequence[Variant]
+) -> dict[str, str]:
+    """The same from earlier checks alone."""
+    faults = _remembered(backend, device, variants) if backend.needs_startup_check(device) else {}
+    return {name: f"{name} {fault}" for name, fault in faults.items() if fault}
 
+
+def remember(backend: Backend, device: torch.device, verdicts: Sequence[Verdict]) -> None:
+    """Caches each verdict, unless it may differ next time."""
+    folder = cache_folder(backend, device)
+    for verdict in verdicts:
+        with suppress(OSError):  # with a read-only cache, the check just runs every time
+            folder.mkdir(parents=True, exist_ok=True)
+            file = folder / f"{verdict.variant}.json"
+            if verdict.is_repeatable:
+                file.write_text(json.dumps({"fault": _describe(verdict)}))
+            else:
+                file.unlink()
+
+
+def _check(backend: Backend, device: torch.device, names: list[str]) -> list[Verdict]:
     try:
-        return first(check_isolated(backend, device, "short_cases"))
+        return list(check_isolated(backend, device, "short_cases", names))
     except CheckDidNotRun as cause:  # as on a card that takes one process, or is full
         logger.info("Checking them in this process, as a second one failed: %s", cause)
-        return first(check_here(backend, device, "short_cases"))
+        return list(check_here(backend, device, "short_cases", names))
 
 
-def has_failed_before(backend: Backend, device: torch.device) -> bool:
-    with suppress(OSError, ValueError):
-        return _cached_fault(backend, device) is not None
-    return False
+def _describe(verdict: Verdict) -> str | None:
+    advice = "`blockfp8 verify` checks it again"
+    return verdict.fault and f"failed its start-up check ({verdict.fault}); {advice}"
 
 
-def _cached_fault(backend: Backend, device: torch.device) -> str | None:
-    return json.loads(_verdict_file(backend, device).read_text())["fault"]
-
-
-def remember(backend: Backend, device: torch.device, failed: Verdict | None) -> str | None:
-    """Caches a backend's verdict, unless it may differ next time. Returns the fault, if any."""
-    fault = f"{failed.variant}, {failed.fault}" if failed else None
-    file = _verdict_file(backend, device)
-    with suppress(OSError):  # with a read-only cache, the check just runs every time
-        file.parent.mkdir(parents=True, exist_ok=True)
-        if failed and not failed.is_repeatable:
-            file.unlink()
-        else:
-            file.write_text(json.dumps({"fault": fault}))
-    return fault
+def _remembered(
+    backend: Backend, device: torch.device, variants: Sequence[Variant]
+) -> dict[str, str | None]:
+    folder, faults = cache_folder(backend, device), {}
+    for variant in variants:
+        with suppress(OSError, ValueError):
+            faults[variant.name] = json.loads((folder / f"{variant.name}.json").read_text())[
+                "fault"
+            ]
+    return faults
 
 
 def describe_device(device: torch.device) -> dict[str, str]:
@@ -77,7 +96,8 @@ def describe_device(device: torch.device) -> dict[str, str]:
     return {"device": name, "driver": driver[0] if driver else "unknown"}
 
 
-def _verdict_file(backend: Backend, device: torch.device) -> Path:
+def cache_folder(backend: Backend, device: torch.device) -> Path:
+    """For what holds of this card, driver and build."""
     key = hashlib.sha256(
         f"{describe_device(device)} {torch.__version__} {triton.__version__}".encode()
     )
@@ -86,4 +106,4 @@ def _verdict_file(backend: Backend, device: torch.device) -> Path:
     for file in [*sorted(sources), library_path("cuda")]:
         key.update(file.read_bytes() if file else b"")
     cache_home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
-    return cache_home / "blockfp8" / f"{backend.name}-{key.hexdigest()[:16]}.json"
+    return cache_home / "blockfp8" / f"{backend.name}-{key.hexdigest()[:16]}"

@@ -1,8 +1,8 @@
 """What the checks of every op have in common."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
+from itertools import product
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +10,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from blockfp8.backends.base import Backend, Packed
-from blockfp8.formats import Quantized, format_of, fp8, q3k
+from blockfp8.backends.variants import Gemm, Launch, Operands, Variant, sm_count
+from blockfp8.formats import Quantized, fp8
+from blockfp8.formats.base import ActivationFormat
 from blockfp8.formats.fp8 import FP8, Block, FP8Tensor
 
 # The most that ‖got - want‖ / ‖want‖ may be in a row of one product, against float64.
@@ -29,14 +31,41 @@ class Case(NamedTuple):
 
 class Subject(NamedTuple):
     backend: Backend
-    variant: str
+    variant: Variant
     device: torch.device
     # Entered for as long as a kernel runs, which is all that has a time limit.
     timed: Callable[[], AbstractContextManager] = nullcontext
 
-    def launch(self, op: Callable[..., Any], *arguments: object) -> Any:
-        """Runs an op of the backend on this variant, and waits for it."""
-        return self._wait_for(partial(op, *arguments, self.variant))
+    def usual_operands(self) -> Iterator[Operands]:
+        """For each weight format that it takes, with and without rounded activations."""
+        for format in dict.fromkeys(encoding.format for encoding in self.variant.weights):
+            weight = next(each for each in self.variant.weights if each.format is format)
+            for each in dict.fromkeys([format.activations(), format.activations(weight_only=True)]):
+                if each in self.variant.activations:
+                    yield Operands(weight, each, torch.bfloat16)
+
+    def other_operands(self) -> Iterator[Operands]:
+        """Each block size and each dtype, beside those of `usual_operands`."""
+        for usual in self.usual_operands():
+            for weight, dtype in product(self.variant.weights, self.variant.dtypes):
+                is_one_change = (weight == usual.weight) != (dtype == usual.dtype)
+                if weight.format is usual.weight.format and is_one_change:
+                    yield Operands(weight, usual.activations, dtype)
+
+    def launches(self, operands: Operands, weight: Packed, tokens: int) -> list[Launch]:
+        """The one that its cost model prefers, and then the one that divides the work furthest."""
+        gemm = Gemm.of(operands, weight.codes.shape, tokens)
+        every = list(self.variant.launches(gemm, self.sm_count))
+        best, furthest = min(every, key=lambda one: one.cost), max(every, key=lambda one: one[3:])
+        return list(dict.fromkeys([best, furthest]))
+
+    def run(self, function: Callable[..., Any], *arguments: object) -> Any:
+        """Runs kernels, and waits for them."""
+        with self.timed():
+            result = function(*arguments)
+            if self.device.type == "cuda" and not torch.cuda.is_current_stream_capturing():
+                torch.cuda.synchronize(self.device)
+        return result
 
     def captured(self, call: Callable[[], Any]) -> Callable[[], Any]:
         """Replays `call` from a CUDA graph, on whatever its inputs hold by then."""
@@ -46,38 +75,20 @@ class Subject(NamedTuple):
             out = call()
 
         def replay() -> Any:
-            self._wait_for(graph.replay)
+            self.run(graph.replay)
             return out
 
         return replay
 
-    def _wait_for(self, kernels: Callable[[], Any]) -> Any:
-        with self.timed():
-            result = kernels()
-            if self.device.type == "cuda" and not torch.cuda.is_current_stream_capturing():
-                torch.cuda.synchronize(self.device)
-        return result
-
     @property
     def sm_count(self) -> int:
-        return torch.cuda.get_device_properties(self.device).multi_processor_count
+        return sm_count(self.device)
 
     def pack(self, weight: Quantized) -> Packed:
-        format = format_of(weight.block)
-        codes, scales = (part.to(self.device) for part in format.split(weight))
-        return self.backend.pack(format.join(codes, scales, weight.block))
-
-    def takes(self, block: Block) -> bool:
-        return not self.backend.declines(block, torch.bfloat16)
-
-    @property
-    def has_weight_only(self) -> bool:
-        coarse = self.backend.uses_fp8_tensor_cores(self.variant)
-        return self.backend.has_weight_only_ops and not coarse
+        return self.backend.arrange(Packed.of(weight).to(self.device))
 
     def tolerance(self, dtype: torch.dtype) -> float:
-        is_coarse = self.backend.uses_fp8_tensor_cores(self.variant)
-        return FP8_TENSOR_CORE_TOLERANCE if is_coarse else TOLERANCE[dtype]
+        return FP8_TENSOR_CORE_TOLERANCE if self.variant.uses_fp8_tensor_cores else TOLERANCE[dtype]
 
 
 def random_values(shape: tuple[int, ...], block: Block) -> Tensor:
@@ -86,19 +97,15 @@ def random_values(shape: tuple[int, ...], block: Block) -> Tensor:
     return torch.randn(shape) * FP8Tensor(torch.ones(shape).to(FP8), sizes, block).dequantize()
 
 
-def random_weight(shape: tuple[int, ...], block: Block, size: float = 1.0) -> Quantized:
-    if block != q3k.BLOCK:
-        return fp8.quantize(random_values(shape, block) * size, block, pow2=False)
-    return q3k.random_tensor(shape, size)
+def random_weight(shape: tuple[int, ...], operands: Operands, size: float = 1.0) -> Quantized:
+    format, block = operands.weight
+    return format.random(shape, block, size)
 
 
-def rounded_inputs(x: Tensor, weight: Quantized, pow2: bool = False) -> Tensor:
-    """As the weight's format multiplies them, in float64."""
-    format, columns = format_of(weight.block), weight.shape[-1]
-    whole = pad(x, (0, columns - x.shape[1] + -columns % format.columns))
-    values, scales = format.quantize_activations(whole, pow2)
-    reals = values.double() * scales.repeat_interleave(format.activation_group, dim=1)
-    return reals[:, :columns]
+def rounded_inputs(x: Tensor, columns: int, format: ActivationFormat) -> Tensor:
+    """As a weight of so many `columns` multiplies them, in float64."""
+    values, scales = format.quantize(pad(x, (0, columns - x.shape[1] + -columns % format.columns)))
+    return (values.double() * scales.repeat_interleave(format.group, dim=1))[:, :columns]
 
 
 def row_errors(got: Tensor, want: Tensor) -> Tensor:

@@ -1,7 +1,8 @@
-"""Cases that hold a kernel variant to the definition, which is evaluated on the CPU."""
+"""The cases that hold a variant to the definition, which is evaluated on the CPU."""
 
 from collections.abc import Iterator
 
+from blockfp8.backends.variants import Work
 from blockfp8.selftest.experts import ExpertsChecks
 from blockfp8.selftest.linear import LinearChecks
 from blockfp8.selftest.subject import Case, Subject
@@ -9,17 +10,18 @@ from blockfp8.selftest.subject import Case, Subject
 
 def short_cases(subject: Subject) -> Iterator[Case]:
     """What the start-up check runs: few kernels to compile, and seconds to run."""
-    yield from LinearChecks(*subject).short_cases()
-    if _has_experts(subject):
-        yield from ExpertsChecks(*subject).short_cases()
+    for checks in _checks(subject):
+        yield from checks.short_cases()
 
 
 def all_cases(subject: Subject) -> Iterator[Case]:
-    yield from short_cases(subject)
-    yield from LinearChecks(*subject).further_cases()
-    if _has_experts(subject):
-        yield from ExpertsChecks(*subject).further_cases()
+    for checks in _checks(subject):
+        yield from checks.short_cases()
+        yield from checks.further_cases()
 
 
-def _has_experts(subject: Subject) -> bool:
-    return subject.backend.has_experts_variant(subject.variant, subject.device)
+def _checks(subject: Subject) -> Iterator[LinearChecks | ExpertsChecks]:
+    if subject.variant.work & Work.LINEAR:
+        yield LinearChecks(*subject)
+    if subject.variant.work & Work.EXPERTS:
+        yield ExpertsChecks(*subject)

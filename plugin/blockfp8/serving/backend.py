@@ -1,17 +1,17 @@
 """Chooses the backend for a layer that vLLM is building."""
 
+from collections.abc import Sequence
+
 import torch
 from vllm.config import get_current_vllm_config
 
+from blockfp8.backends.variants import Operands, Work
 from blockfp8.ops.selection import Choice, choose
 from blockfp8.serving.options import read_options
-from blockfp8.serving.source import Source
 
 
-def choose_backend(dtype: torch.dtype, *sources: Source) -> Choice:
+def choose_backend(work: Work, operands: Sequence[Operands]) -> Choice:
     """One for all of a layer's projections."""
     config = get_current_vllm_config()
     device = torch.empty(0, device=config.device_config.device).device  # with this rank's index
-    block = min(source.block for source in sources)
-    name = read_options(config.additional_config).backend
-    return choose(device, block, dtype, name, sources[0].weight_only)
+    return choose(device, work, operands, read_options(config.additional_config).backend)

@@ -88,7 +88,7 @@ class BlockFp8Config(QuantizationConfig):
         check_servable(weights, config)
         self.plan, self._has_headers = Plan(weights, self.scheme), bool(weights)
         self.plan.add_aliases(partial(vllms_name, config))
-        self._quantize_updates = UpdateQuantizer(weights, Source(self.scheme).pow2)
+        self._quantize_updates = UpdateQuantizer(weights, bool(self.scheme and self.scheme.pow2))
         if self.scheme and (note := self.scheme.activations_note):
             logger.info("blockfp8: %s", note)
         if any(

@@ -10,10 +10,12 @@ from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.linear import LinearMethodBase, linear_batch_invariant
 from vllm.platforms import current_platform
 
-from blockfp8.backends.triton.warmup import LinearWarmup, shapes_of
+from blockfp8.backends.variants import Gemm, Work
 from blockfp8.formats import q3k
 from blockfp8.formats.fp8 import FP8, grid_shape
+from blockfp8.ops.choice import chooser
 from blockfp8.ops.packing import Placement
+from blockfp8.ops.warmup import Warmup
 from blockfp8.serving import summary, tensors
 from blockfp8.serving.backend import choose_backend
 from blockfp8.serving.compile_cache import CacheKey
@@ -27,7 +29,6 @@ from blockfp8.serving.warmup import register_warmup
 class BlockFp8LinearMethod(LinearMethodBase):
     def __init__(self, source: Source, name: str, parts: Sequence[str]) -> None:
         self.source, self.name, self.parts = source, name, parts
-        self.pow2, self.weight_only = source.pow2, source.weight_only
         self.scale_name = source.scale_name
         self.placement = Placement(lead=0, outputs=())  # until the weights are packed
         self.mixed_runs: MixedRuns = ()
@@ -47,7 +48,8 @@ class BlockFp8LinearMethod(LinearMethodBase):
         **extra_weight_attrs: Any,
     ) -> None:
         source = self.source
-        self.choice = choose_backend(params_dtype, source)
+        self.operands = source.operands(params_dtype)
+        self.choice = choose_backend(Work.LINEAR, [self.operands])
         self.backend, self.cache_key = self.choice.backend, CacheKey()
         self.is_dummy = get_current_vllm_config().load_config.load_format == "dummy"
 
@@ -89,15 +91,14 @@ class BlockFp8LinearMethod(LinearMethodBase):
         if not is_first:
             return
 
-        shapes = shapes_of(packed)
-        recipe = self.backend.name, self.pow2, self.weight_only, self.placement, self.mixed_runs
-        self.cache_key.add(self.name, list(parameters), shapes, recipe)
+        recipe = self.backend.name, str(self.operands), self.placement, self.mixed_runs
+        self.cache_key.add(self.name, list(parameters), packed.codes.shape, recipe)
         rows, columns = self.shape[0] - sum(map(len, loaded.unquantized)), self.shape[1]
         summary.record(layer, "linear", self.choice, [(packed, rows * columns)])
         if rows:
-            sizes = shapes, columns, self.placement.lead, self.weight_only
-            job = LinearWarmup(packed.codes.device, layer.params_dtype, self.pow2, *sizes)
-            register_warmup(self.backend, job)
+            gemm = Gemm.of(self.operands, packed.codes.shape)
+            kernels = chooser(self.backend, packed.codes.device, Work.LINEAR, (gemm,))
+            register_warmup(Warmup(kernels, columns, self.placement.lead))
 
     def dequantize_weight(self, layer: Any) -> Tensor:
         """In place of packing, where vLLM runs an FP8 layer in BF16, as DeepSeek-V3.2's `wk`."""
@@ -112,13 +113,12 @@ class BlockFp8LinearMethod(LinearMethodBase):
             x = x.to(layer.params_dtype)
         parameters = layer._parameters  # reading them as attributes takes a slow path in Module
         packed = parameters["weight"], parameters[self.scale_name]
-        rounding = self.pow2, self.weight_only
         if not self.mixed_runs:
-            return self.placement.multiply(self.backend, x, packed, bias, *rounding)
+            return self.placement.multiply(self.backend, self.operands, x, *packed, bias)
 
         rest = {True: self._unquantized_linear(x, layer.unquantized_weight)}
         if packed[0].shape[0]:
-            rest[False] = self.placement.multiply(self.backend, x, packed, None, *rounding)
+            rest[False] = self.placement.multiply(self.backend, self.operands, x, *packed)
         pieces = []
         for is_unquantized, size in self.mixed_runs:
             pieces.append(rest[is_unquantized][..., :size])

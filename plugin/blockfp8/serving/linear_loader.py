@@ -15,7 +15,6 @@ from blockfp8.checkpoint.scales import read_scales
 from blockfp8.checkpoint.weights import unquantized_with_scale
 from blockfp8.formats import Quantized
 from blockfp8.formats.fp8 import FP8, REAL_DTYPES, grid_shape
-from blockfp8.ops.arguments import check_values
 from blockfp8.ops.packing import Placement, Shard, join_shards
 from blockfp8.serving import tensors
 from blockfp8.serving.source import Source
@@ -141,7 +140,7 @@ class LinearLoader:
         for run in runs:
             module, rows = self._module(run.shard_id), slice(run.start, run.start + run.size)
             if run.tensor_dtype == FP8:
-                check_values(f"{module}.weight", values[rows])
+                source.format.check(f"{module}.weight", values[rows])
                 grid = source.scale_grid(module, grids[run.shard_id], run.tensor_shape)
                 shards.append(Shard(values[rows], grid.to(values.device), run.first_row))
             elif run.shard_id in grids:

@@ -8,11 +8,13 @@ from torch import Tensor
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 
-from blockfp8.backends.triton.warmup import ExpertsWarmup, shapes_of
+from blockfp8.backends.variants import Gemm, Work
 from blockfp8.formats import Quantized, q3k
 from blockfp8.formats.fp8 import GATE_ACTIVATIONS, FP8Tensor, grid_shape
 from blockfp8.formats.q3k import Q3KTensor
+from blockfp8.ops.choice import chooser
 from blockfp8.ops.experts import ExpertsRecipe
+from blockfp8.ops.warmup import Warmup
 from blockfp8.serving import summary, tensors
 from blockfp8.serving.backend import choose_backend
 from blockfp8.serving.compile_cache import CacheKey
@@ -43,7 +45,8 @@ class BlockFp8MoEMethod(FusedMoEMethodBase):
         params_dtype: torch.dtype,
         **extra_weight_attrs: Any,
     ) -> None:
-        self.choice = choose_backend(params_dtype, *self.sources)
+        self.operands = [source.operands(params_dtype) for source in self.sources]
+        self.choice = choose_backend(Work.EXPERTS, self.operands)
         self.backend, self.cache_key = self.choice.backend, CacheKey()
         self.is_dummy = get_current_vllm_config().load_config.load_format == "dummy"
         self.loader = loader = ExpertsLoader(layer, *self.sources, hidden_size)
@@ -85,26 +88,25 @@ class BlockFp8MoEMethod(FusedMoEMethodBase):
 
         first, second = map(self.backend.pack, stacks)
         is_first = not self.weights.has_served
-        self.weights.install(dict(zip(self.names, (*first, *second), strict=True)))
+        self.weights.install(dict(zip(self.names, (*first[:2], *second[:2]), strict=True)))
         if not is_first:
             return
 
         weights = experts * hidden_size * own_width
         summary.record(layer, "MoE", self.choice, [(first, 2 * weights), (second, weights)])
-        dtype, activation, pow2 = layer.params_dtype, layer.activation.value, self.source.pow2
-        weight_only = self.source.weight_only
-        self.recipe = ExpertsRecipe.of(
-            self.backend, dtype, first, second, activation, pow2, weight_only
-        )
+        activation, packed = layer.activation.value, (first, second)
+        self.recipe = ExpertsRecipe.of(self.backend, self.operands, packed, activation)
         self.has_all_experts = layer.expert_map is None
-        shapes = shapes_of(first), shapes_of(second)
-        recipe = self.backend.name, self.recipe, self.has_all_experts
-        self.cache_key.add(layer.layer_name, self.names, shapes, recipe)
+        shapes = first.codes.shape, second.codes.shape
+        self.cache_key.add(layer.layer_name, self.names, shapes, self.recipe, self.has_all_experts)
         if weights:
-            job = ExpertsWarmup(
-                down.device, dtype, pow2, *shapes, hidden_size, activation, weight_only
+            routes = layer.top_k * (experts / layer.global_num_experts)
+            gemms = tuple(
+                Gemm.of(operands, shape, routes=routes)
+                for operands, shape in zip(self.operands, shapes, strict=True)
             )
-            register_warmup(self.backend, job)
+            kernels = chooser(self.backend, down.device, Work.EXPERTS, gemms)
+            register_warmup(Warmup(kernels, hidden_size, activation=activation))
 
     def _as_quantized(self, stored: Tensor, scales: Tensor, source: Source) -> Quantized:
         if source.format is not q3k.FORMAT:
@@ -122,18 +124,12 @@ class BlockFp8MoEMethod(FusedMoEMethodBase):
         shared_experts: Any = None,
         shared_experts_input: Tensor | None = None,
     ) -> Tensor:
-        if not self.has_all_experts:
-            # The ids of padding tokens are already -1, which as an index would be the last expert.
-            topk_ids = torch.where(topk_ids < 0, topk_ids, layer.expert_map[topk_ids])
         if layer.apply_router_weight_on_input:
             x, topk_weights = x * topk_weights.to(x.dtype), torch.ones_like(topk_weights)
         parameters = layer._parameters  # reading them as attributes takes a slow path in Module
-        gate_up_scales, down_scales = self.scale_names
-        return self.recipe.run(
-            *(self.backend, x, topk_ids, topk_weights),
-            *(parameters["w13_weight"], parameters[gate_up_scales]),
-            *(parameters["w2_weight"], parameters[down_scales]),
-        )
+        packed = [parameters[name] for name in self.names]
+        expert_map = None if self.has_all_experts else layer.expert_map
+        return self.recipe.run(x, topk_ids, topk_weights, packed, expert_map)
 
 
 def _unsupported_features(layer: Any) -> Iterator[str]:

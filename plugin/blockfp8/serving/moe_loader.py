@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from blockfp8.checkpoint.scales import read_scales
 from blockfp8.formats import q3k
 from blockfp8.formats.grid import layer_number, whole_blocks
-from blockfp8.ops.arguments import check_values
 from blockfp8.serving import tensors
 from blockfp8.serving.source import Source
 
@@ -85,7 +84,7 @@ class ExpertsLoader:
         tensors.require_stored(module, weight, format, self._shape(projection))
         per_block = format.stored_bytes if projection == DOWN else self._unit
         share = self._copy_share(param, weight, expert, projection, per_block)
-        check_values(f"{module}.weight", share.T if projection == DOWN else share)
+        format.check(f"{module}.weight", share.T if projection == DOWN else share)
         self._record(param, expert, projection, "weight")
 
     def _load_scales(

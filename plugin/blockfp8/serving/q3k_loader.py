@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from blockfp8.formats import q3k
 from blockfp8.formats.grid import cover
 from blockfp8.formats.q3k import BLOCK_BYTES, Q3KTensor
-from blockfp8.ops.arguments import check_values
 from blockfp8.ops.packing import Placement
 from blockfp8.serving import tensors
 from blockfp8.serving.linear_loader import LinearLoader, Loaded
@@ -53,5 +52,5 @@ class Q3KLinearLoader(LinearLoader):
         values[len(values) - self._padding_rows :] = 0
         for run in runs:
             rows = values[run.start : run.start + run.size]
-            check_values(f"{self._module(run.shard_id)}.weight", rows)
+            q3k.FORMAT.check(f"{self._module(run.shard_id)}.weight", rows)
         return Loaded(Q3KTensor(values), Placement(self._lead, ((0, len(values)),)))

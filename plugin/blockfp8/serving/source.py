@@ -1,11 +1,13 @@
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
+from blockfp8.backends.variants import Operands
 from blockfp8.checkpoint.scales import find_block
 from blockfp8.checkpoint.scheme import Scheme
 from blockfp8.formats import format_of
-from blockfp8.formats.base import Format
+from blockfp8.formats.base import Encoding, Format
 from blockfp8.formats.fp8 import WEIGHT_BLOCK, Block
 from blockfp8.formats.grid import kernel_block, repeat_scales
 
@@ -19,13 +21,10 @@ class Source:
     scale_name: str = "weight_scale_inv"
     unquantized_parts: frozenset[str] = frozenset()  # as far as is known before they arrive
 
-    @property
-    def pow2(self) -> bool:
-        return bool(self.scheme and self.scheme.pow2)
-
-    @property
-    def weight_only(self) -> bool:
-        return bool(self.scheme and self.scheme.is_weight_only)
+    def operands(self, dtype: torch.dtype) -> Operands:
+        scheme = self.scheme or Scheme()
+        activations = self.format.activations(scheme.pow2, scheme.is_weight_only)
+        return Operands(Encoding(self.format, self.block), activations, dtype)
 
     @property
     def format(self) -> Format:

@@ -40,12 +40,12 @@ def expect(layer: Any, method: object) -> None:
 def record(layer: Any, kind: str, choice: Choice, parts: Sequence[tuple[Packed, int]]) -> None:
     """Each part comes with the number of its weights that are not padding."""
     _waiting.pop(layer, None)
-    if any(packed.format is q3k.FORMAT for packed, _ in parts):
+    if any(packed.encoding.format is q3k.FORMAT for packed, _ in parts):
         kind = f"{q3k.FORMAT.name} {kind}"
     _tally.layers[f"{kind} layers on {choice.backend.name}"] += 1
     _tally.passed_over |= choice.passed_over
     for packed, weights in parts:
-        format = packed.format
+        format = packed.encoding.format
         _tally.padding += packed.codes.nbytes - weights * format.code_bytes // format.columns
         _tally.packed_bytes += packed.codes.nbytes + packed.scales.nbytes
         _tally.unquantized_bytes += weights * layer.params_dtype.itemsize

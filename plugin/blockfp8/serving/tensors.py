@@ -36,7 +36,8 @@ def stored_size(columns: int, format: Format) -> int:
 
 def fill_dummy_q3k(blocks: Tensor) -> None:
     """Random bytes would hold scales that are NaN."""
-    blocks.copy_(q3k.random_tensor(Q3KTensor(blocks).shape[-2:], DUMMY_SIZE, blocks.device).blocks)
+    shape = Q3KTensor(blocks).shape[-2:]
+    blocks.copy_(q3k.FORMAT.random(shape, q3k.BLOCK, DUMMY_SIZE, blocks.device).blocks)
 
 
 def quantize_whole(module: str, weight: Tensor, device: torch.device) -> FP8Tensor:

@@ -2,24 +2,21 @@
 
 from vllm.model_executor.warmup.jit_warmup import VllmJitKernel
 
-from blockfp8.backends.base import Backend
 from blockfp8.backends.triton import Triton
-from blockfp8.backends.triton.warmup import ExpertsWarmup, LinearWarmup
-
-Job = LinearWarmup | ExpertsWarmup
+from blockfp8.ops.warmup import Warmup
 
 
 class BlockFp8Triton(VllmJitKernel):
-    def get_warmup_keys(self, job: Job) -> list[Job]:
+    def get_warmup_keys(self, job: Warmup) -> list[Warmup]:
         return [job]
 
-    def compile(self, job: Job) -> None:
+    def compile(self, job: Warmup) -> None:
         job.run()
 
 
 _KERNELS = BlockFp8Triton()
 
 
-def register_warmup(backend: Backend, job: Job) -> None:
-    if isinstance(backend, Triton):  # the others compile nothing
+def register_warmup(job: Warmup) -> None:
+    if isinstance(job.chooser.backend, Triton):  # the others compile nothing
         _KERNELS.register_warmup(job)

@@ -9,7 +9,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from blockfp8.backends.base import empty_rows
 from blockfp8.backends.triton.kernels import MAX_VALUE, encode, magnitude_bits, scale_for
 from blockfp8.formats.fp8 import ceil_div
 
@@ -52,10 +51,14 @@ def convert_rows_kernel(
         tl.store(codes + column, encode(tl.div_rn(values, scale)), mask=column < columns)
 
 
-def quantize_rows(x: Tensor, pow2: bool, variant: str = "") -> tuple[Tensor, Tensor]:
+def quantize_rows(x: Tensor, pow2: bool) -> tuple[Tensor, Tensor]:
     if not (x.numel() and x.is_contiguous()):
         raise RuntimeError("x must be contiguous, and not empty")
-    (rows, columns), (codes, scales) = x.shape, empty_rows(x)
+    rows, columns = x.shape
+    codes, scales = (
+        torch.empty_like(x, dtype=torch.uint8),
+        x.new_empty((rows, 1), dtype=torch.float32),
+    )
     shares = min(ceil_div(columns, TILE.value), ceil_div(MAX_SHARES.value, rows))
     maxima = x.new_empty(rows * shares, dtype=torch.int32)
     with torch.cuda.device_of(x):

@@ -10,7 +10,8 @@ from blockfp8.checkpoint.dialects import read_scheme
 from blockfp8.checkpoint.errors import CheckpointError
 from blockfp8.checkpoint.model import ModelConfig
 from blockfp8.checkpoint.names import NameList
-from blockfp8.checkpoint.scheme import BLOCK_NAMES, Scheme
+from blockfp8.checkpoint.scheme import Scheme
+from blockfp8.formats import BLOCK_NAMES
 from tests.checkpoint.forms import DEEPSEEK, FORMS, compressed_tensors, modelopt
 from tests.paths import DATA
 from tests.serving.models import compressed_tensors_config
@@ -36,7 +37,7 @@ def test_public_checkpoints(entry):
         assert scheme.blocks == (tuple(meaning["block"] or whole),)
     assert scheme.pow2 == (meaning.get("scale_format") == "ue8m0")
     assert (scheme.activations_note is None) == (
-        meaning.get("activations") == "dynamic 1x128" or scheme.is_weight_only
+        meaning.get("activations") == "dynamic 1x128" or scheme.activations == "unquantized"
     )
 
 

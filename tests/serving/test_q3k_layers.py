@@ -17,7 +17,8 @@ def build(as_rank, monkeypatch):
 
     def build(kind, *sizes, rank=0, ranks=1):
         config = as_rank(rank, ranks)
-        monkeypatch.setattr(config, "_source", lambda *_: Source(config.scheme, q3k.BLOCK))
+        source = Source(config.scheme, frozenset([q3k.ENCODING]))
+        monkeypatch.setattr(config, "_source", lambda *_: source)
         return getattr(linear, kind)(*sizes, bias=False, quant_config=config, prefix="m")
 
     return build

@@ -1,20 +1,15 @@
 """Reads a `quantization_config` into a Scheme, with one reader for each family of tools."""
 
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError
 
 from blockfp8.checkpoint.errors import CheckpointError
 from blockfp8.checkpoint.scheme import VERSION, Activations, Scheme
-from blockfp8.formats.fp8 import (
-    ACTIVATION_BLOCK,
-    CHANNEL_BLOCK,
-    TENSOR_BLOCK,
-    WEIGHT_BLOCK,
-    Block,
-)
+from blockfp8.formats import q3k
+from blockfp8.formats.fp8 import ACTIVATION_BLOCK, CHANNEL_BLOCK, TENSOR_BLOCK, WEIGHT_BLOCK, Block
 
 WITHOUT_US = "Serve it without --quantization blockfp8"
 INSTEAD = f"{WITHOUT_US}, or give blockfp8 the BF16 model that it was made from."
@@ -22,7 +17,6 @@ INSTEAD = f"{WITHOUT_US}, or give blockfp8 the BF16 model that it was made from.
 _AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 _Block = tuple[Literal[1, 128], Literal[128]]
 _Unused = Annotated[dict[str, Any], Field(max_length=0)] | None
-_ScaleFormat = Literal["float", "float32", "ue8m0"] | None
 _SKIP_LISTS = "modules_to_not_convert", "ignored_layers", "ignore", "exclude_modules"
 
 
@@ -31,13 +25,15 @@ class _Reader(BaseModel):
     ignored_layers: list[str] | None = None
     ignore: list[str] | None = None
     exclude_modules: list[str] | None = None
-
-    @property
-    def skipped(self) -> tuple[str, ...]:
-        return tuple(name for key in _SKIP_LISTS for name in getattr(self, key) or ())
+    # DeepSeek's key. `convert` also adds it to the dialects that have no word for it.
+    scale_fmt: Annotated[Literal["float", "float32", "ue8m0"] | None, _AnyCase] = None
 
     def scheme(self) -> Scheme:
         raise NotImplementedError
+
+    def _scheme(self, blocks: Iterable[Block], activations: Activations, **rest: Any) -> Scheme:
+        skipped = tuple(name for key in _SKIP_LISTS for name in getattr(self, key) or ())
+        return Scheme(self.scale_fmt == "ue8m0", skipped, tuple(blocks), activations, **rest)
 
 
 class _Fp8(_Reader):
@@ -46,17 +42,12 @@ class _Fp8(_Reader):
     weight_block_size: _Block | None = None
     activation_scheme: Annotated[Literal["dynamic", "static"], _AnyCase] = "dynamic"
     fmt: Annotated[Literal["e4m3", "e4m3fn", "float8_e4m3fn"] | None, _AnyCase] = None
-    scale_fmt: Annotated[_ScaleFormat, _AnyCase] = None
     expert_dtype: Literal["fp8"] | None = None
 
     def scheme(self) -> Scheme:
         dynamic: Activations = "1x128" if self.weight_block_size else "per-token"
-        return Scheme(
-            pow2=self.scale_fmt == "ue8m0",
-            skipped=self.skipped,
-            blocks=(self.weight_block_size or TENSOR_BLOCK,),
-            activations="static" if self.activation_scheme == "static" else dynamic,
-        )
+        activations = "static" if self.activation_scheme == "static" else dynamic
+        return self._scheme([self.weight_block_size or TENSOR_BLOCK], activations)
 
 
 class _Fp8Arguments(BaseModel):
@@ -100,7 +91,7 @@ class _KvCache(_Fp8Arguments):
 
 
 class _Sparsity(BaseModel):
-    format: Literal["dense"] = "dense"  # then it only describes the weights
+    format: Literal["dense"] = "dense"  # sparse weights are then stored as any others
 
 
 class _Group(BaseModel):
@@ -114,7 +105,6 @@ class _CompressedTensors(_Reader):
     kv_cache_scheme: _KvCache | None = None
     sparsity_config: _Sparsity | None = None
     transform_config: _Unused = None
-    scale_fmt: _ScaleFormat = None  # the format has no word for it, so `convert` adds DeepSeek's
 
     def scheme(self) -> Scheme:
         groups = self.config_groups.values()
@@ -122,12 +112,10 @@ class _CompressedTensors(_Reader):
             group.input_activations.activations if group.input_activations else "unquantized"
             for group in groups
         ]
-        return Scheme(
-            pow2=self.scale_fmt == "ue8m0",
-            skipped=self.skipped,
-            blocks=tuple(sorted({group.weights.block for group in groups})),
-            # All must ask for "1x128", which sorts first; one may for "unquantized", the last.
-            activations=max(asked),
+        return self._scheme(
+            sorted({group.weights.block for group in groups}),
+            # The names sort so that "unquantized" in any group wins, and "1x128" only if all agree.
+            max(asked),
             has_kv_cache_scales=self.kv_cache_scheme is not None,
             dialect="compressed-tensors",
         )
@@ -136,7 +124,7 @@ class _CompressedTensors(_Reader):
 _MODELOPT_ALGORITHMS: dict[str, tuple[Block, Activations]] = {
     "fp8": (TENSOR_BLOCK, "static"),
     "fp8_per_channel_per_token": (CHANNEL_BLOCK, "per-token"),
-    "fp8_pb_wo": (WEIGHT_BLOCK, "1x128"),  # "weight only" is about what is stored
+    "fp8_pb_wo": (WEIGHT_BLOCK, "1x128"),  # only weights have stored scales
     "fp8_block_scales": (WEIGHT_BLOCK, "1x128"),
 }
 
@@ -151,12 +139,9 @@ class _ModelOpt(_Reader):
 
     def scheme(self) -> Scheme:
         block, activations = _MODELOPT_ALGORITHMS[self.quant_algo]
-        return Scheme(
-            skipped=self.skipped,
-            blocks=(block,),
-            activations=activations,
-            has_kv_cache_scales=self.kv_cache_quant_algo == "fp8" or bool(self.kv_cache_scheme),
-            dialect="modelopt",
+        has_kv_scales = self.kv_cache_quant_algo == "fp8" or bool(self.kv_cache_scheme)
+        return self._scheme(
+            [block], activations, has_kv_cache_scales=has_kv_scales, dialect="modelopt"
         )
 
 
@@ -171,23 +156,18 @@ class _Mistral(_Reader):
 
     def scheme(self) -> Scheme:
         dynamic: dict[str | None, Activations] = {"BLOCK": "1x128", "NO_SCALES": "per-token"}
-        return Scheme(
-            skipped=self.skipped,
-            blocks=(WEIGHT_BLOCK if self.qscheme_weight == "BLOCK" else TENSOR_BLOCK,),
-            activations=dynamic.get(self.qscheme_act, "static"),
-            dialect="mistral",
-        )
+        block = WEIGHT_BLOCK if self.qscheme_weight == "BLOCK" else TENSOR_BLOCK
+        return self._scheme([block], dynamic.get(self.qscheme_act, "static"), dialect="mistral")
 
 
 class _Q3K(_Reader):
     """Our own. It describes the layers that stayed FP8; Q3_K leaves nothing to choose."""
 
     weight_block_size: _Block
-    scale_fmt: _ScaleFormat = None
 
     def scheme(self) -> Scheme:
-        pow2, blocks = self.scale_fmt == "ue8m0", (self.weight_block_size,)
-        return Scheme(pow2, self.skipped, blocks, dialect="q3k")
+        blocks = [self.weight_block_size]
+        return self._scheme(blocks, "1x128", dialect="q3k", other_encodings=(q3k.ENCODING,))
 
 
 class _OwnFp8(_Reader):
@@ -196,14 +176,11 @@ class _OwnFp8(_Reader):
     weight_block_sizes: list[_Block | tuple[Literal[1, -1], Literal[-1]]] = Field(min_length=1)
     activations: Activations
     has_kv_cache_scales: bool = False
-    scale_fmt: _ScaleFormat = None
 
     def scheme(self) -> Scheme:
-        return Scheme(
-            pow2=self.scale_fmt == "ue8m0",
-            skipped=self.skipped,
-            blocks=tuple(self.weight_block_sizes),
-            activations=self.activations,
+        return self._scheme(
+            self.weight_block_sizes,
+            self.activations,
             has_kv_cache_scales=self.has_kv_cache_scales,
             dialect="blockfp8",
         )

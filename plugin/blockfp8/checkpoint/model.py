@@ -4,8 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
-
 from blockfp8.checkpoint.dialects import WITHOUT_US, read_scheme
 from blockfp8.checkpoint.errors import CheckpointError
 from blockfp8.checkpoint.files import Files, Folder, Header, find_files
@@ -68,11 +66,6 @@ def config_name(layout: str) -> str:
     return "params.json" if layout == MISTRAL else "config.json"
 
 
-def open_checkpoint(model: str) -> Checkpoint:
-    """With the weights that vLLM would load."""
-    return read_checkpoint(*read_description(model))
-
-
 def read_description(model: str) -> tuple[Files, str, ModelConfig, Scheme | None]:
     """A model's files, their layout, its config and the scheme that this gives."""
     files = find_files(model)
@@ -90,15 +83,11 @@ def read_description(model: str) -> tuple[Files, str, ModelConfig, Scheme | None
 def read_checkpoint(
     files: Files, layout: str, config: ModelConfig, scheme: Scheme | None, entry: str | None = None
 ) -> Checkpoint:
-    """Reads the headers and, in a folder, the scales. `entry` is vLLM's unless it is given."""
+    """Reads the headers and, in a folder, the scales. With no `entry`, those that vLLM loads."""
     headers = read_headers(files, layout, entry or vllms_entry(files, layout))
     weights = find_weights(headers, scheme)
     if isinstance(files, Folder):
         for weight in weights.values():
             if weight.scale:
-                load_scales(files, weight.scale, headers)
+                read_scales(weight.scale, files.read(headers[weight.scale]))
     return Checkpoint(files, layout, config, scheme, headers, weights)
-
-
-def load_scales(folder: Folder, name: str, headers: Mapping[str, Header]) -> Tensor:
-    return read_scales(name, folder.read(headers[name]))

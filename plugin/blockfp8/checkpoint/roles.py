@@ -1,6 +1,7 @@
 """What a module is for, as far as its name tells."""
 
 import re
+from collections.abc import Iterable, Mapping, Sequence
 
 TIED_HEAD = "lm_head"  # a module even where it shares the embeddings' tensor
 _ROUTER = re.compile(r"\.(gate|gate\.wg|router(\.\w+)?|shared_expert_gate)$")
@@ -33,13 +34,22 @@ _FUSED = [
 
 
 def is_cut_by_column(projection: str) -> bool:
-    """Tensor parallelism divides its inputs."""
+    """Whether tensor parallelism divides its inputs, as in a row-parallel layer."""
     return projection in _BY_COLUMN
 
 
 def fused_with(projection: str) -> tuple[str, ...]:
     """The projections that vLLM joins into one layer with this one, in their order."""
     return next((names for names in _FUSED if projection in names), (projection,))
+
+
+def with_fused_layers(modules: Iterable[str], fused: Mapping[str, Sequence[str]]) -> set[str]:
+    """All that a user's list may name. `fused` is a vLLM model's `packed_modules_mapping`."""
+    known = {TIED_HEAD}
+    for module in modules:
+        parent, dot, leaf = module.rpartition(".")
+        known |= {module, *(parent + dot + whole for whole, of in fused.items() if leaf in of)}
+    return known
 
 
 def is_router(module: str) -> bool:
@@ -51,7 +61,7 @@ def is_embedding_or_head(module: str) -> bool:
 
 
 def tower_of(module: str) -> str | None:
-    """The first word of its name that speaks of images or sound."""
+    """The name of the vision or audio tower that it lies in, if any."""
     return next(filter(_IMAGE_OR_SOUND.search, module.split(".")), None)
 
 

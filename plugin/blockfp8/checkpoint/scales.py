@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from blockfp8.checkpoint.errors import CheckpointError
-from blockfp8.checkpoint.scheme import BLOCK_NAMES
+from blockfp8.formats import BLOCK_NAMES
 from blockfp8.formats.fp8 import REAL_DTYPES, TENSOR_BLOCK, Block, grid_shape
 
 SCALE_DTYPES = (*REAL_DTYPES, torch.float8_e8m0fnu, torch.uint8)
-# Despite the first, all of them multiply the FP8 value.
+# Each multiplies the FP8 value, even the one that is called an inverse.
 WEIGHT_SCALES = ("weight_scale_inv", "weight_scale", "qscale_weight", "scale")
 INPUT_SCALES = ("input_scale", "activation_scale", "qscale_act")
 # compressed-tensors once stored these for symmetric weights too, as zeros.

@@ -3,22 +3,12 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from blockfp8.formats import q3k
-from blockfp8.formats.fp8 import (
-    ACTIVATION_BLOCK,
-    CHANNEL_BLOCK,
-    TENSOR_BLOCK,
-    WEIGHT_BLOCK,
-    Block,
-)
+import torch
 
-BLOCK_NAMES = {
-    WEIGHT_BLOCK: "128x128 blocks",
-    ACTIVATION_BLOCK: "1x128 groups",
-    CHANNEL_BLOCK: "one scale a channel",
-    TENSOR_BLOCK: "one scale a tensor",
-    q3k.BLOCK: "blocks of 256",
-}
+from blockfp8.backends.variants import Operands
+from blockfp8.formats.base import Block, Encoding
+from blockfp8.formats.fp8 import FORMAT, WEIGHT_BLOCK
+
 VERSION = 1  # of our own checkpoints; see docs/checkpoints.md and docs/q3k.md
 
 Activations = Literal["1x128", "per-token", "per-tensor", "static", "unquantized"]
@@ -34,18 +24,20 @@ class Scheme:
     activations: Activations = "1x128"  # what it asks for; we run 1x128, or leave them unquantized
     has_kv_cache_scales: bool = False
     dialect: str = "fp8"
+    other_encodings: tuple[Encoding, ...] = ()  # that a weight may have in place of FP8
 
     @property
-    def has_q3k(self) -> bool:
-        return self.dialect == "q3k"
+    def fp8_encodings(self) -> tuple[Encoding, ...]:
+        return tuple(Encoding(FORMAT, block) for block in self.blocks)
 
-    @property
-    def is_weight_only(self) -> bool:
-        return self.activations == "unquantized"
+    def operands(self, weight: Encoding, dtype: torch.dtype) -> Operands:
+        """What a kernel must take to run such a weight in a model of `dtype`."""
+        activations = weight.format.activations(self.pow2, self.activations == "unquantized")
+        return Operands(weight, activations, dtype)
 
     @property
     def activations_note(self) -> str | None:
-        if self.activations == "1x128" or self.is_weight_only:
+        if self.activations in ("1x128", "unquantized"):
             return None
         return (
             f"the checkpoint asks for {self.activations} activations. Its weights are served "

@@ -1,13 +1,14 @@
 """What a sound checkpoint can hold that vLLM would still misread with our method."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 
 from blockfp8.checkpoint.dialects import WITHOUT_US
 from blockfp8.checkpoint.errors import CheckpointError
 from blockfp8.checkpoint.model import ModelConfig
 from blockfp8.checkpoint.roles import is_embedding_or_head
 from blockfp8.checkpoint.weights import Weight
+from blockfp8.formats.base import Format
 from blockfp8.formats.fp8 import GROUP, TENSOR_BLOCK, Block
 
 _DEQUANTIZE = "`blockfp8 convert --format bf16` makes a checkpoint of it that blockfp8 serves."
@@ -19,7 +20,8 @@ _REARRANGED = {
     "persimmon": ("query_key_value",),
     "gpt2": ("c_attn", "c_proj", "c_fc"),
 }
-# They shuffle the rows of each of these heads, which is harmless while a head lies in one block.
+# vLLM permutes the rows within each head of Mistral's queries and keys, for the rotary embedding.
+# That is harmless while a head lies in one block.
 _SHUFFLED_HEADS = ("wq", "wk")
 
 
@@ -29,66 +31,62 @@ def is_rearranged(weight: Weight, block: Block, config: ModelConfig) -> bool:
     if weight.projection in _REARRANGED.get(config.model_type, ()):
         return True
     if weight.projection in _SHUFFLED_HEADS and ".attention." in weight.name:
-        if block[0] == 1:  # only scales of one shape, under one name, are shuffled along
+        if block[0] == 1:  # vLLM permutes only per-channel scales, and only under this name
             return not (block[1] == -1 and str(weight.scale).endswith(".qscale_weight"))
         return block[0] == GROUP and GROUP % (config.count("head_dim") or GROUP) > 0
     if config.model_type.startswith("llama4") and weight.projection in ("q_proj", "k_proj"):
-        # It shuffles scales by this name as if there were one for each row, and no others.
+        # vLLM permutes a `weight_scale` as if it had a row for each of the weight's, and no other.
         return str(weight.scale).endswith(".weight_scale") != (block[0] == 1) and block[0] != -1
     return False
 
 
-def joins_inside_a_block(weight: Weight, block: Block) -> bool:
-    """vLLM gives half of the scales to the gate and half to up, wherever the blocks lie."""
-    is_joined = weight.is_expert and weight.projection == "gate_up_proj"
-    return is_joined and block[0] == GROUP and weight.matrix_shape[0] % (2 * GROUP) > 0
-
-
-def only_partly_q3k(*names: str) -> CheckpointError:
-    return CheckpointError(
-        f"vLLM joins {' and '.join(names)}, so all of them must be Q3_K or none. "
-        "`blockfp8 convert --keep-fp8` can name them."
-    )
+def joint_format(parts: Mapping[str, Format | None]) -> Format | None:
+    """The format of weights that vLLM joins into one layer. None stands for an unquantized one."""
+    found = set(parts.values())
+    format = min(filter(None, found), key=lambda format: format.has_scale_tensor, default=None)
+    # Rows that hold their own scales have another length than unquantized rows.
+    if format and found - ({format, None} if format.has_scale_tensor else {format}):
+        raise CheckpointError(
+            f"vLLM joins {' and '.join(parts)}, so all of them must be {format.name} or none. "
+            "`blockfp8 convert --keep-fp8` can name them."
+        )
+    return format
 
 
 def check_experts(quantized: Iterable[Weight]) -> None:
     """Our kernels compute `down(activation(gate(x)) * up(x))`, and nothing else."""
-    projections = defaultdict(set)
+    modules = defaultdict(list)
     for weight in quantized:
         if weight.is_expert:
-            projections[weight.module].add(weight.projection)
-            if weight.has_bias:
-                raise _other_experts(weight.module, "a bias")
-    for module, found in projections.items():
-        if found == {"up_proj", "down_proj"}:
-            raise _other_experts(module, "no gate")
-
-
-def _other_experts(module: str, difference: str) -> CheckpointError:
-    return CheckpointError(
-        f"{module} have {difference}, and blockfp8 cannot run such experts quantized. To quantize "
-        'only the other layers of a BF16 model, name "experts" in `ignore` or --ignore.'
-    )
+            modules[weight.module].append(weight)
+    for module, weights in modules.items():
+        has_bias = any(weight.has_bias for weight in weights)
+        if has_bias or {weight.projection for weight in weights} == {"up_proj", "down_proj"}:
+            raise CheckpointError(
+                f"{module} have {'a bias' if has_bias else 'no gate'}, and blockfp8 cannot run "
+                "such experts quantized. To quantize only the other layers of a BF16 model, name "
+                '"experts" in `ignore` or --ignore.'
+            )
 
 
 def check_servable(weights: Collection[Weight], config: ModelConfig) -> None:
     if config.model_type.startswith("deepseek_v4"):
         raise CheckpointError(f"vLLM runs {config.model_type} on kernels of its own. {WITHOUT_US}.")
-    check_experts(weight for weight in weights if weight.block)
+    check_experts(weight for weight in weights if weight.encoding)
     first_of_experts: dict[str, Weight] = {}
     first_of_kernel: dict[str, Weight] = {}
     for weight in weights:
-        if (sibling := first_of_kernel.setdefault(weight.kernel, weight)).is_q3k != weight.is_q3k:
-            raise only_partly_q3k(sibling.name, weight.name)
+        sibling = first_of_kernel.setdefault(weight.kernel, weight)
+        joint_format({sibling.name: sibling.format, weight.name: weight.format})
         if weight.is_expert:
             first = first_of_experts.setdefault(weight.module, weight)
-            if (first.block is None) != (weight.block is None):
-                quantized, other = (first, weight) if first.block else (weight, first)
+            if bool(first.encoding) != bool(weight.encoding):
+                quantized, other = (first, weight) if first.encoding else (weight, first)
                 raise CheckpointError(
                     f"{other.name} is unquantized, but {quantized.name} is not, and a layer's "
                     "experts run in one kernel, so all of them must be quantized or none."
                 )
-        if weight.block is None:
+        if not weight.encoding:
             continue
         if is_embedding_or_head(weight.module):
             raise CheckpointError(
@@ -100,12 +98,14 @@ def check_servable(weights: Collection[Weight], config: ModelConfig) -> None:
                 f"{weight.scale} is one scale for all experts, which vLLM does not pass on to "
                 f"blockfp8. {_DEQUANTIZE}"
             )
-        if joins_inside_a_block(weight, weight.block):
+        # vLLM gives half of the scales to the gate and half to up, wherever the blocks lie.
+        is_joined = weight.is_expert and weight.projection == "gate_up_proj"
+        if is_joined and weight.encoding.block[0] == GROUP and weight.matrix_shape[0] % (2 * GROUP):
             raise CheckpointError(
                 f"{weight.name} joins gate and up at row {weight.matrix_shape[0] // 2}, inside a "
                 f"128-block, so their scales cannot be told apart. {_DEQUANTIZE}"
             )
-        if is_rearranged(weight, weight.block, config):
+        if is_rearranged(weight, weight.encoding.block, config):
             raise CheckpointError(
                 f"vLLM rearranges {weight.name} as it loads, but not its scales. {_DEQUANTIZE}"
             )

@@ -1,7 +1,7 @@
 """Pairs each weight matrix of a checkpoint with its scale, from the headers alone."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from blockfp8.checkpoint.dialects import INSTEAD
@@ -11,10 +11,10 @@ from blockfp8.checkpoint.names import MAX_NAME_LENGTH
 from blockfp8.checkpoint.roles import fused_with, is_cut_by_column
 from blockfp8.checkpoint.scales import SCALE_DTYPES, WEIGHT_SCALES, companion, find_block
 from blockfp8.checkpoint.scheme import Scheme
-from blockfp8.formats import q3k
-from blockfp8.formats.fp8 import TENSOR_BLOCK, Block
+from blockfp8.formats.base import Encoding, Format
+from blockfp8.formats.fp8 import TENSOR_BLOCK
 
-FP8_NAME, Q3K_NAME = "F8_E4M3", "U8"
+FP8_NAME = "F8_E4M3"
 REAL_NAMES = ("BF16", "F16", "F32")
 
 _ONE_EXPERT = re.compile(r"(?P<module>.*\.experts)\.\d+\.(?P<projection>\w+)\.weight")
@@ -35,9 +35,9 @@ class Weight(NamedTuple):
     projection: str  # the last word of the module's name, or which of an expert's matrices it is
     is_expert: bool = False
     is_transposed: bool = False
-    scale: str | None = None  # its tensor's name, if the weight is FP8
-    block: Block | None = None  # if it is quantized: of [outputs, inputs], however it is stored
-    shares_scale: bool = False  # a single one is for the whole stack
+    scale: str | None = None  # the name of its scales' tensor, if it has one
+    encoding: Encoding | None = None  # if quantized; its block is of [outputs, inputs]
+    shares_scale: bool = False  # one scale serves the whole stack
     has_bias: bool = False
 
     @property
@@ -45,14 +45,18 @@ class Weight(NamedTuple):
         return len(self.header.shape) == 3
 
     @property
-    def is_q3k(self) -> bool:
-        return self.block == q3k.BLOCK
+    def format(self) -> Format | None:
+        return self.encoding.format if self.encoding else None
 
     @property
     def shape(self) -> tuple[int, ...]:
         """In weights, where the header's may count bytes."""
-        *rows, last = self.header.shape
-        return (*rows, last // q3k.BLOCK_BYTES * q3k.COLUMNS if self.is_q3k else last)
+        return self.format.weight_shape(self.header.shape) if self.format else self.header.shape
+
+    @property
+    def layer(self) -> str:
+        """The same for all weights of one of vLLM's layers."""
+        return self.module if self.is_expert else self.kernel
 
     @property
     def kernel(self) -> str:
@@ -70,6 +74,11 @@ class Weight(NamedTuple):
         return (sizes[1], sizes[0]) if self.is_transposed else sizes
 
 
+def joint_encoding(weights: Iterable[Weight]) -> Encoding:
+    """The one in which a kernel takes all the quantized ones among these."""
+    return Encoding.for_kernels({weight.encoding for weight in weights if weight.encoding})
+
+
 def find_weights(headers: Mapping[str, Header], scheme: Scheme | None) -> dict[str, Weight]:
     weights = {}
     for name, header in headers.items():
@@ -79,7 +88,7 @@ def find_weights(headers: Mapping[str, Header], scheme: Scheme | None) -> dict[s
             raise CheckpointError(f"{name} belongs to another kind of quantization. {INSTEAD}")
         if weight := _as_weight(name, headers):
             weight = weight._replace(has_bias=companion(name, "bias") in headers)
-            weights[name] = _with_scale(weight, headers, scheme)
+            weights[name] = _with_encoding(weight, headers, scheme)
     for name, header in headers.items():
         if header.dtype == FP8_NAME and name not in weights:
             raise CheckpointError(f"{name} is FP8, but is no linear layer's or expert's weight")
@@ -116,7 +125,8 @@ def _as_weight(name: str, headers: Mapping[str, Header]) -> Weight | None:
     return Weight(name, header, module, module.rpartition(".")[2])
 
 
-def _with_scale(weight: Weight, headers: Mapping[str, Header], scheme: Scheme | None) -> Weight:
+def _with_encoding(weight: Weight, headers: Mapping[str, Header], scheme: Scheme | None) -> Weight:
+    """This is the one place where a weight's format and block are read from a checkpoint."""
     name, dtype = weight.name, weight.header.dtype
     spellings = [companion(name, kind) for kind in WEIGHT_SCALES]
     spellings.append(f"{name}_weight_scale")  # of ModelOpt's stacks
@@ -125,32 +135,36 @@ def _with_scale(weight: Weight, headers: Mapping[str, Header], scheme: Scheme | 
         if scales and not scales[0].endswith(".scale"):  # some routers have a `scale` of their own
             raise unquantized_with_scale(name, dtype, scales[0])
         return weight
-    if dtype == Q3K_NAME and scheme and scheme.has_q3k:
-        if scales or weight.is_transposed or weight.header.shape[-1] % q3k.BLOCK_BYTES:
-            raise CheckpointError(
-                f"{name} is not Q3_K, whose rows are blocks of {q3k.BLOCK_BYTES} bytes that hold "
-                "their own scales"
-            )
-        return weight._replace(block=q3k.BLOCK)
-    if dtype != FP8_NAME:
-        raise CheckpointError(f"{name} is {dtype}, neither FP8 (e4m3) nor unquantized. {INSTEAD}")
-    if not scheme:
+    if dtype == FP8_NAME and not scheme:
         raise CheckpointError(
             f"{name} is FP8, but the checkpoint has no quantization_config that says how to read it"
         )
+    declared = (*scheme.fp8_encodings, *scheme.other_encodings) if scheme else ()
+    encodings = [each for each in declared if each.format.dtype == DTYPES.get(dtype)]
+    if not (scheme and encodings):
+        raise CheckpointError(f"{name} is {dtype}, neither FP8 (e4m3) nor unquantized. {INSTEAD}")
+    if not (format := encodings[0].format).has_scale_tensor:
+        if scales or weight.is_transposed or weight.header.shape[-1] % format.stored_bytes:
+            raise CheckpointError(
+                f"{name} is not {format.name}, whose rows are blocks of {format.stored_bytes} "
+                "bytes that hold their own scales"
+            )
+        return weight._replace(encoding=encodings[0])
     if not scales:
-        usual = spellings[{"fp8": 0, "blockfp8": 0, "q3k": 0, "mistral": 2}.get(scheme.dialect, 1)]
-        raise CheckpointError(f"{usual} is missing, and {name} is FP8")
+        usual = spellings[
+            {"compressed-tensors": 1, "modelopt": 1, "mistral": 2}.get(scheme.dialect, 0)
+        ]
+        raise CheckpointError(f"{usual} is missing, and {name} is {format.name}")
     if scales[1:]:
         raise CheckpointError(f"{name} has two scales: {scales[0]} and {scales[1]}")
     scale = headers[scales[0]]
     if DTYPES.get(scale.dtype) not in SCALE_DTYPES:
         raise CheckpointError(f"{scales[0]} is {scale.dtype}, which is no type of scale")
-    stored = [weight.as_stored(block) for block in scheme.blocks]
-    if weight.is_stack and scale.shape == () and TENSOR_BLOCK in stored:
-        return weight._replace(scale=scales[0], block=TENSOR_BLOCK, shares_scale=True)
-    block = find_block(scales[0], scale.shape, weight.header.shape, stored)
-    return weight._replace(scale=scales[0], block=scheme.blocks[stored.index(block)])
+    stored = [weight.as_stored(each.block) for each in encodings]
+    is_shared = weight.is_stack and scale.shape == () and TENSOR_BLOCK in stored
+    block = TENSOR_BLOCK if is_shared else find_block(scales[0], scale.shape, weight.shape, stored)
+    encoding = encodings[stored.index(block)]
+    return weight._replace(scale=scales[0], encoding=encoding, shares_scale=is_shared)
 
 
 def unquantized_with_scale(name: str, dtype: object, scale: str) -> CheckpointError:

@@ -5,8 +5,9 @@ from rich.table import Column, Table
 
 from blockfp8._units import in_units
 from blockfp8.checkpoint.errors import CheckpointError
-from blockfp8.checkpoint.scheme import BLOCK_NAMES, VERSION, Scheme
+from blockfp8.checkpoint.scheme import VERSION, Scheme
 from blockfp8.cli.output import errors_as_messages, plain_console, printable
+from blockfp8.formats import BLOCK_NAMES
 from blockfp8.measure.inspection import Inspection, inspect_model
 from blockfp8.ops.selection import NoBackend
 
@@ -47,7 +48,7 @@ def _describe(scheme: Scheme | None) -> str:
         return "unquantized; blockfp8 quantizes it to 128x128 blocks as it loads"
     blocks = " or ".join(BLOCK_NAMES[block] for block in scheme.blocks)
     pow2 = ", power-of-two scales" if scheme.pow2 else ""
-    if scheme.has_q3k:
+    if scheme.dialect == "q3k":
         return f"q3k, version {VERSION}: Q3_K weights, and e4m3 ones in {blocks}{pow2}"
     return f"{scheme.dialect}: e4m3 weights, {blocks}, {scheme.activations} activations{pow2}"
 

@@ -13,7 +13,6 @@ from blockfp8.backends.cpu import Cpu
 from blockfp8.checkpoint.errors import CheckpointError
 from blockfp8.checkpoint.files import Folder, Hub
 from blockfp8.checkpoint.model import Checkpoint, config_name, read_checkpoint, read_description
-from blockfp8.checkpoint.scheme import BLOCK_NAMES
 from blockfp8.checkpoint.servable import check_servable
 from blockfp8.checkpoint.shards import transformers_entry
 from blockfp8.checkpoint.weights import Weight, find_weights
@@ -26,7 +25,7 @@ from blockfp8.convert.side_files import carry_over
 from blockfp8.convert.steps import RoundingError, plan_steps
 from blockfp8.convert.target import Request, choose_target
 from blockfp8.convert.writer import write_shards
-from blockfp8.formats import format_of
+from blockfp8.formats import BLOCK_NAMES
 
 
 class Outcome(NamedTuple):
@@ -99,6 +98,6 @@ class Conversion:
 
 
 def _format_name(weight: Weight) -> str:
-    if not weight.block:
+    if not weight.encoding:
         return weight.header.dtype
-    return f"{format_of(weight.block).name} ({BLOCK_NAMES[weight.block]})"
+    return f"{weight.encoding.format.name} ({BLOCK_NAMES[weight.encoding.block]})"

@@ -26,7 +26,8 @@ def with_scheme(source: ModelConfig, scheme: Scheme | None) -> dict[str, Any]:
         fields["text_config"] = _without_storage(source.text)
     if not scheme:
         return _in_bfloat16(fields)
-    quantization = fields["quantization_config"] = _CONFIG_WRITERS[scheme.dialect](scheme)
+    write = _compressed_tensors_config if scheme.dialect == "compressed-tensors" else _flat_config
+    quantization = fields["quantization_config"] = write(scheme)
     if scheme.pow2:
         quantization["scale_fmt"] = "ue8m0"
     if quantization["quant_method"] == "blockfp8":
@@ -40,7 +41,7 @@ def is_same_model(one: ModelConfig, other: ModelConfig) -> bool:
 
 
 def skip_list(weights: Collection[Weight], scheme: Scheme, config: ModelConfig) -> tuple[str, ...]:
-    unquantized = [weight for weight in weights if not weight.block]
+    unquantized = [weight for weight in weights if not weight.encoding]
     names = {weight.name.removesuffix(".weight") for weight in unquantized}
     names |= {weight.module for weight in unquantized}
     names |= {vllms_name(config, name) for name in names}
@@ -52,7 +53,7 @@ def skip_list(weights: Collection[Weight], scheme: Scheme, config: ModelConfig) 
         names |= {_OLD_LANGUAGE_MODEL.sub("model.language_model.", name) for name in names}
         names |= {rf"re:(.*\.)?{re.escape(tower)}(\.|$)" for tower in towers}
     if scheme.dialect == "compressed-tensors" and not any(
-        weight.block and re.match(_OUTSIDE_THE_LAYERS, weight.module) for weight in weights
+        weight.encoding and re.match(_OUTSIDE_THE_LAYERS, weight.module) for weight in weights
     ):
         # It wants a scale for every other linear layer, even a tied one that has no tensor.
         names.add(f"re:{_OUTSIDE_THE_LAYERS}")
@@ -74,36 +75,29 @@ def _in_bfloat16(fields: Mapping[str, Any]) -> dict[str, Any]:
     return {key: changed(key, value) for key, value in fields.items()}
 
 
-def _fp8_config(scheme: Scheme) -> dict[str, Any]:
-    return {
-        "quant_method": "fp8",
-        "fmt": "e4m3",
-        "activation_scheme": "static" if scheme.activations == "static" else "dynamic",
-        "weight_block_size": None if scheme.blocks[0] == TENSOR_BLOCK else scheme.blocks[0],
-        "modules_to_not_convert": scheme.skipped,
+def _flat_config(scheme: Scheme) -> dict[str, Any]:
+    """DeepSeek's dialect, or one of our own two."""
+    block = scheme.blocks[0]
+    dialects: dict[str, dict[str, Any]] = {
+        "fp8": {
+            "quant_method": "fp8",
+            "fmt": "e4m3",
+            "activation_scheme": "static" if scheme.activations == "static" else "dynamic",
+            "weight_block_size": None if block == TENSOR_BLOCK else block,
+        },
+        "blockfp8": {
+            **_own_label("fp8"),
+            "weight_block_sizes": scheme.blocks,
+            "activations": scheme.activations,
+            "has_kv_cache_scales": scheme.has_kv_cache_scales,
+        },
+        "q3k": {**_own_label("q3k"), "weight_block_size": block},
     }
+    return dialects[scheme.dialect] | {"modules_to_not_convert": scheme.skipped}
 
 
-def _own_fp8_config(scheme: Scheme) -> dict[str, Any]:
-    return {
-        "quant_method": "blockfp8",
-        "format": "fp8",
-        "version": VERSION,
-        "weight_block_sizes": scheme.blocks,
-        "activations": scheme.activations,
-        "has_kv_cache_scales": scheme.has_kv_cache_scales,
-        "modules_to_not_convert": scheme.skipped,
-    }
-
-
-def _q3k_config(scheme: Scheme) -> dict[str, Any]:
-    return {
-        "quant_method": "blockfp8",
-        "format": "q3k",
-        "version": VERSION,
-        "weight_block_size": scheme.blocks[0],
-        "modules_to_not_convert": scheme.skipped,
-    }
+def _own_label(format: str) -> dict[str, Any]:
+    return {"quant_method": "blockfp8", "format": format, "version": VERSION}
 
 
 def _compressed_tensors_config(scheme: Scheme) -> dict[str, Any]:
@@ -135,11 +129,3 @@ def _compressed_tensors_config(scheme: Scheme) -> dict[str, Any]:
         "kv_cache_scheme": inputs["static"] if scheme.has_kv_cache_scales else None,
         "ignore": scheme.skipped,
     }
-
-
-_CONFIG_WRITERS = {
-    "fp8": _fp8_config,
-    "compressed-tensors": _compressed_tensors_config,
-    "blockfp8": _own_fp8_config,
-    "q3k": _q3k_config,
-}

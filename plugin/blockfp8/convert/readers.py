@@ -3,10 +3,11 @@
 transformers has two ways to load FP8, on a GPU and dequantized, and a layer must pass both.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection
 
 from blockfp8.checkpoint.model import Checkpoint, ModelConfig
 from blockfp8.checkpoint.roles import fused_with
+from blockfp8.checkpoint.scheme import Scheme
 from blockfp8.checkpoint.servable import is_rearranged
 from blockfp8.checkpoint.weights import Weight
 from blockfp8.formats.fp8 import GROUP, Block
@@ -24,19 +25,16 @@ _NOT_LINEAR = {"gpt2", "falcon"}
 
 
 def misread_weights(
-    source: Checkpoint, blocks: Mapping[str, Block], dialect: str, scale_name: str
+    source: Checkpoint, chosen: Collection[Weight], scheme: Scheme, scale_name: str
 ) -> dict[str, str]:
-    """Of the weights that would be FP8 in `blocks`, those that others cannot take, and why."""
-
-    def unit(weight: Weight) -> str:
-        return weight.module if weight.is_expert else weight.kernel
-
-    weights = source.weights.values()
-    quantized = [w._replace(scale=f".{scale_name}") for w in weights if w.name in blocks]
-    causes = {w.name: c for w in quantized if (c := _cause(w, blocks[w.name], dialect, source))}
-    mixed = {unit(w) for w in weights if w.name in causes or w.name not in blocks}
+    """Of the weights that would be FP8 in `scheme`, those that others cannot take, and why."""
+    quantized = [weight._replace(scale=f".{scale_name}") for weight in chosen]
+    block, dialect = scheme.blocks[0], scheme.dialect
+    causes = {w.name: c for w in quantized if (c := _cause(w, block, dialect, source))}
+    readable = {weight.name for weight in chosen} - causes.keys()
+    mixed = {weight.layer for weight in source.weights.values() if weight.name not in readable}
     for weight in quantized:
-        if unit(weight) in mixed:
+        if weight.layer in mixed:
             causes.setdefault(weight.name, "are fused in vLLM with a layer that is not FP8")
     return causes
 
@@ -55,7 +53,7 @@ def _cause(weight: Weight, block: Block, dialect: str, source: Checkpoint) -> st
         return "are single experts, which transformers reads only as stacks"
     if weight.is_stack:
         is_known = {config.model_type, str(config.text.get("model_type"))} & READ_EXPERT_BY_EXPERT
-        if weight.block or not is_known:
+        if weight.encoding or not is_known:
             return "are stacks of experts, whose scales transformers ignores"
     if not _is_on_the_grid(weight, block, dialect):
         return f"are off the grid of {GROUP}, which other libraries need"

@@ -1,4 +1,4 @@
-"""Turns what the user asks for into a scheme, and a block size for each weight."""
+"""Turns what the user asks for into a scheme, and an encoding for each weight."""
 
 import re
 from collections import defaultdict
@@ -12,27 +12,21 @@ from blockfp8.checkpoint.mamba import has_loader_of_its_own
 from blockfp8.checkpoint.model import Checkpoint
 from blockfp8.checkpoint.names import NameList
 from blockfp8.checkpoint.roles import TIED_HEAD, is_linear_layer
-from blockfp8.checkpoint.scheme import BLOCK_NAMES, Activations, Scheme
+from blockfp8.checkpoint.scheme import Activations, Scheme
 from blockfp8.checkpoint.servable import is_rearranged
 from blockfp8.checkpoint.shards import MISTRAL
 from blockfp8.checkpoint.weights import REAL_NAMES, Weight
 from blockfp8.convert.readers import misread_weights
-from blockfp8.formats import q3k
-from blockfp8.formats.fp8 import (
-    ACTIVATION_BLOCK,
-    CHANNEL_BLOCK,
-    GROUP,
-    TENSOR_BLOCK,
-    WEIGHT_BLOCK,
-    Block,
-)
-from blockfp8.formats.grid import kernel_block
+from blockfp8.formats import BLOCK_NAMES, fp8, q3k
+from blockfp8.formats.base import Block, Encoding
+from blockfp8.formats.fp8 import ACTIVATION_BLOCK, CHANNEL_BLOCK, GROUP, TENSOR_BLOCK, WEIGHT_BLOCK
 
 Format = Literal["fp8", "compressed-tensors", "q3k", "bf16"]
 
 # At most this share of the weights is left unquantized so that other libraries can read the rest.
 MAX_SPARED = 1 / 3
 
+_PER_TENSOR = Encoding(fp8.FORMAT, TENSOR_BLOCK)
 _SPELLINGS = {
     "compressed-tensors": ("weight_scale", "input_scale"),
     MISTRAL: ("qscale_weight", "qscale_act"),
@@ -54,7 +48,7 @@ class Request:
 @dataclass(frozen=True)
 class Target:
     scheme: Scheme | None  # None for BF16
-    blocks: Mapping[str, Block] = field(default_factory=dict)  # of all that ends up quantized
+    encodings: Mapping[str, Encoding] = field(default_factory=dict)  # of what ends up quantized
     notes: tuple[str, ...] = ()  # where that differs from what the user may expect, and why
 
 
@@ -67,7 +61,7 @@ def choose_target(source: Checkpoint, request: Request) -> Target:
         return Target(scheme=None)
 
     weights = source.weights.values()
-    chosen = [weight for weight in weights if weight.block]
+    chosen = [weight for weight in weights if weight.encoding]
     spared: dict[str, str] = {}
     if source.scheme and chosen:
         ignored = named_weights(weights, request.ignore, "--ignore", others=[TIED_HEAD])
@@ -96,7 +90,7 @@ def spellings(source: Checkpoint, dialect: str) -> tuple[str, str]:
 
 
 def _unknown_experts(source: Checkpoint, ignore: Sequence[str]) -> list[str]:
-    """Those in a layout that would be passed over. They are most of a model, so must be named."""
+    """Those in a layout that we do not know. They are most of a model, so `ignore` must agree."""
     unknown = [
         name
         for name, header in source.headers.items()
@@ -118,29 +112,28 @@ def _with_a_true_label(
     source: Checkpoint, request: Request, scheme: Scheme, chosen: list[Weight]
 ) -> Target:
     """A folder bears another library's label only if that library reads all of it rightly."""
-    blocks = {weight.name: scheme.blocks[0] for weight in chosen}
-    misread = misread_weights(source, blocks, scheme.dialect, spellings(source, scheme.dialect)[0])
+    encodings = {weight.name: scheme.fp8_encodings[0] for weight in chosen}
+    misread = misread_weights(source, chosen, scheme, spellings(source, scheme.dialect)[0])
     spared = [weight for weight in chosen if weight.name in misread]
     is_small = sum(w.header.size for w in spared) <= MAX_SPARED * sum(w.header.size for w in chosen)
     if scheme.dialect == "fp8" and scheme.activations == "unquantized":
         notes = [f"--format fp8 has no word for unquantized activations. {_ONLY_OURS}"]
-    elif is_small and not any(weight.block for weight in spared):
-        blocks = {name: block for name, block in blocks.items() if name not in misread}
-        return Target(scheme, blocks, _stay_unquantized(misread))
+    elif is_small and not any(weight.encoding for weight in spared):
+        encodings = {name: each for name, each in encodings.items() if name not in misread}
+        return Target(scheme, encodings, _stay_unquantized(misread))
     else:
         notes = [f"{_summarize(misread)[0]}. {_ONLY_OURS}"]
 
     for weight in chosen:
-        is_moved = _is_moved(weight, blocks[weight.name], source)
-        if is_moved and weight.block in (None, TENSOR_BLOCK):
+        if weight.encoding in (None, _PER_TENSOR) and _is_moved(weight, scheme.blocks[0], source):
             if request.block:
                 raise CheckpointError(
                     f"vLLM reorders {weight.name} as it loads, so it can have only one scale. "
                     "Leave --block out."
                 )
-            blocks[weight.name] = TENSOR_BLOCK
-    own = replace(scheme, blocks=tuple(sorted(set(blocks.values()))), dialect="blockfp8")
-    return Target(own, blocks, tuple(notes))
+            encodings[weight.name] = _PER_TENSOR
+    blocks = tuple(sorted({encoding.block for encoding in encodings.values()}))
+    return Target(replace(scheme, blocks=blocks, dialect="blockfp8"), encodings, tuple(notes))
 
 
 def _with_q3k(source: Checkpoint, request: Request, scheme: Scheme, chosen: list[Weight]) -> Target:
@@ -148,32 +141,33 @@ def _with_q3k(source: Checkpoint, request: Request, scheme: Scheme, chosen: list
     if source.layout == MISTRAL:  # vLLM's names for its layers cannot be foreseen
         raise CheckpointError("--format q3k takes transformers' layout, not Mistral's consolidated")
     # The format has one block size for its FP8 layers, and that cannot be a whole tensor.
-    moved = {w.name for w in chosen if not w.block and _is_moved(w, scheme.blocks[0], source)}
+    moved = {w.name for w in chosen if not w.encoding and _is_moved(w, scheme.blocks[0], source)}
     chosen = [weight for weight in chosen if weight.name not in moved]
-    blocks = {weight.name: scheme.blocks[0] for weight in chosen}
+    encodings = {weight.name: scheme.fp8_encodings[0] for weight in chosen}
     kept = named_weights(chosen, request.keep_fp8, "--keep-fp8")
     for weight in chosen:
-        if weight.is_q3k and weight.name in kept:
+        if weight.format is q3k.FORMAT and weight.name in kept:
             raise _would_round_again("--keep-fp8", weight.name)
 
     def unit(weight: Weight) -> str:
-        # Transposed stacks are taken apart for Q3_K, and FP8 ones cannot follow them.
-        return weight.module if weight.is_transposed and weight.block else weight.kernel
+        # Q3_K needs a transposed stack taken apart, and then the layer's other stack must be too.
+        return weight.module if weight.is_transposed and weight.encoding else weight.kernel
 
     unfit = {w.name: c for w in chosen if w.name not in kept and (c := _unfit_for_q3k(w, source))}
-    able = blocks.keys() - unfit.keys() - kept
+    able = encodings.keys() - unfit.keys() - kept
     barred = {unit(weight) for weight in source.weights.values() if weight.name not in able}
     for weight in chosen:
         if unit(weight) not in barred:
-            blocks[weight.name] = q3k.BLOCK
+            encodings[weight.name] = q3k.ENCODING
         elif weight.name in able:
             unfit[weight.name] = "run in one kernel with a weight that is not Q3_K"
     reordered = dict.fromkeys(sorted(moved), "are reordered by vLLM")
-    if q3k.BLOCK not in blocks.values():
+    if q3k.ENCODING not in encodings.values():
         causes = "".join(f"; {cause}" for cause in _summarize(unfit | reordered))
         raise CheckpointError(f"no layer is left for Q3_K{causes}. --format fp8 takes any layer.")
     notes = [f"{cause}. They stay FP8." for cause in _summarize(unfit)]
-    return Target(scheme, blocks, (*notes, *_stay_unquantized(reordered)))
+    scheme = replace(scheme, other_encodings=(q3k.ENCODING,))
+    return Target(scheme, encodings, (*notes, *_stay_unquantized(reordered)))
 
 
 def _unfit_for_q3k(weight: Weight, source: Checkpoint) -> str | None:
@@ -186,7 +180,7 @@ def _unfit_for_q3k(weight: Weight, source: Checkpoint) -> str | None:
 
 
 def _is_moved(weight: Weight, block: Block, source: Checkpoint) -> bool:
-    """Whether vLLM would part it from its scales, as our own folders name them."""
+    """Whether vLLM would reorder it but not its scales, under the name that we give those."""
     scale = f".{spellings(source, 'blockfp8')[0]}"
     return is_rearranged(weight._replace(scale=scale), block, source.config)
 
@@ -207,17 +201,19 @@ def _summarize(causes: Mapping[str, str]) -> list[str]:
 
 def _same_values(source: Checkpoint, scheme: Scheme, request: Request) -> Scheme:
     """A scale may be repeated over smaller blocks, and nothing else may change."""
-    blocks = {weight.block for weight in source.weights.values() if weight.block}
+    stored = {weight.encoding for weight in source.weights.values() if weight.encoding}
+    blocks = {block for format, block in stored if format is fp8.FORMAT}
     if request.format == "q3k":
-        is_fine = any(block[0] == 1 for block in blocks - {q3k.BLOCK})
-        block = ACTIVATION_BLOCK if is_fine else WEIGHT_BLOCK
-    elif q3k.BLOCK in blocks:
+        block = ACTIVATION_BLOCK if any(height == 1 for height, _ in blocks) else WEIGHT_BLOCK
+    elif q3k.ENCODING in stored:
         raise CheckpointError(
             f"--format {request.format} would round Q3_K weights a second time. Convert from the "
             "model that they were made from."
         )
     else:
-        block = request.block or (kernel_block(blocks) if len(blocks) > 1 else min(blocks))
+        block = request.block or (
+            fp8.FORMAT.kernel_block(blocks) if len(blocks) > 1 else min(blocks)
+        )
     if blocks - {block, TENSOR_BLOCK} and request.block:
         option = "--block tensor" if block == TENSOR_BLOCK else "--block 128x128"
         raise _would_round_again(option, f"weights with {BLOCK_NAMES[max(blocks - {block})]}")

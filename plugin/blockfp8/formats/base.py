@@ -37,6 +37,10 @@ class Format(ABC):
     stored_bytes: ClassVar[int]  # what those inputs take in a checkpoint's weight
     code_bytes: ClassVar[int]  # what they take once the scales are split off
 
+    def __reduce__(self) -> str:
+        """There is one of each, also in the workers to which vLLM sends a config."""
+        return "FORMAT"
+
     def stored_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         """The shape of a checkpoint's tensor for a weight of `shape`."""
         return (*shape[:-1], -(-shape[-1] * self.stored_bytes // self.columns))
@@ -95,6 +99,12 @@ class Encoding(NamedTuple):
 
     format: Format
     block: Block
+
+    @classmethod
+    def for_kernels(cls, stored: Collection["Encoding"]) -> "Encoding":
+        """The one in which weights of one format can be multiplied together."""
+        [format] = {each.format for each in stored}
+        return cls(format, format.kernel_block({each.block for each in stored}))
 
     @property
     def name(self) -> str:

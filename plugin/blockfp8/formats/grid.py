@@ -1,21 +1,20 @@
 """Where a shard of a weight lies on the checkpoint's grid of blocks."""
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from torch import Tensor
 
-from blockfp8.formats import q3k
-from blockfp8.formats.fp8 import CHANNEL_BLOCK, GROUP, WEIGHT_BLOCK, Block, ceil_div, grid_shape
+from blockfp8.formats.fp8 import GROUP, Block, ceil_div, grid_shape
 
 
 class Cover(NamedTuple):
     """The whole blocks that a shard touches along one axis."""
 
     blocks: slice  # its scales, in the checkpoint's grid
-    lead: int  # zeros that pad it back to the start of the first block
-    trail: int  # zeros that pad it out to the end of the last
+    lead: int  # the elements that come before it in the first block
+    trail: int  # and those that follow it in the last
 
 
 def cover(start: int, size: int, block: int = GROUP) -> Cover:
@@ -33,31 +32,17 @@ def stack_rows(shards: Iterable[tuple[int, int]], height: int) -> list[int]:
     return starts
 
 
-def whole_blocks(size: int, rank: int, ranks: int, turn: int, block: int = GROUP) -> slice:
-    """A rank's blocks of an axis that may be divided anywhere, as an expert's width may.
+def expert_share(module: str, width: int, rank: int, ranks: int, block: int) -> range:
+    """The part of each expert's width that a tensor-parallel rank takes, cut between blocks.
 
-    Some ranks get one block more than others. With each `turn` the next ones do, so that over a
-    model's layers every rank holds about as much.
+    Where the ranks do not divide the blocks, some get one more. Which ones do shifts with the
+    layer's number in the name `module`, so that over a model every rank holds about as much.
     """
-    each, extra = divmod(ceil_div(size, block), ranks)
-    place = (rank - turn * extra) % ranks
+    layer_number = int([0, *re.findall(r"\d+", module)][-1])
+    each, extra = divmod(ceil_div(width, block), ranks)
+    place = (rank - layer_number * extra) % ranks
     first = place * each + min(place, extra)
-    return slice(first, first + each + (place < extra))
-
-
-def layer_number(module: str) -> int:
-    """The `turn` of a module's layer."""
-    return int([0, *re.findall(r"\d+", module)][-1])
-
-
-def kernel_block(blocks: Collection[Block]) -> Block:
-    """The coarsest block size that backends pack and that can hold the scales of all these."""
-    if q3k.BLOCK in blocks:
-        assert set(blocks) == {q3k.BLOCK}, "one kernel takes one format"
-        return q3k.BLOCK
-    if all(height != 1 for height, _ in blocks):
-        return WEIGHT_BLOCK
-    return CHANNEL_BLOCK if all(width == -1 for _, width in blocks) else (1, GROUP)
+    return range(width)[first * block : (first + each + (place < extra)) * block]
 
 
 def repeat_scales(scales: Tensor, shape: tuple[int, ...], block: Block, finer: Block) -> Tensor:

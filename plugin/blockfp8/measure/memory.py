@@ -3,16 +3,16 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from blockfp8.checkpoint.errors import CheckpointError
 from blockfp8.checkpoint.model import Checkpoint, ModelConfig
 from blockfp8.checkpoint.roles import fused_with, is_cut_by_column, is_embedding_or_head, is_router
-from blockfp8.checkpoint.weights import Weight
-from blockfp8.formats import format_of
-from blockfp8.formats.fp8 import Block, ceil_div, grid_shape
-from blockfp8.formats.grid import cover, kernel_block, layer_number, stack_rows, whole_blocks
+from blockfp8.checkpoint.weights import Weight, joint_encoding
+from blockfp8.formats.base import Encoding
+from blockfp8.formats.fp8 import ceil_div, grid_shape
+from blockfp8.formats.grid import cover, expert_share, stack_rows
 
 _BY_KV_HEAD = {"k_proj", "v_proj", "wk", "wv"}
 _REPLICATED = re.compile(r"\.(q_a_proj|kv_a_proj_with_mqa|wq_a|wkv_a_with_mqa|indexer\.\w+)$")
@@ -26,11 +26,11 @@ class Footprint(NamedTuple):
 
 def rank_footprints(
     checkpoint: Checkpoint,
-    blocks: Mapping[str, Block],
+    weights: list[Weight],
     ranks: int,
-    row_multiple: Callable[[Block], int],
+    row_multiple: Callable[[Encoding], int],
 ) -> list[Footprint]:
-    """`blocks` has the weights that run quantized. Draft layers, loaded on demand, are left out."""
+    """`weights` are as they are served. Draft layers, loaded on demand, are left out."""
     config = checkpoint.config
     heads = config.count("num_attention_heads", "n_heads") or ranks
     kv_heads = config.count("num_key_value_heads", "n_kv_heads") or heads
@@ -40,10 +40,10 @@ def rank_footprints(
         )
 
     layers = defaultdict(list)
-    for weight in checkpoint.weights.values():
+    for weight in weights:
         if not _is_draft(weight.name, config):
-            layers[weight.module if weight.is_expert else weight.kernel].append(weight)
-    counted = {name for w in checkpoint.weights.values() for name in (w.name, w.scale)}
+            layers[weight.layer].append(weight)
+    counted = {name for w in weights for name in (w.name, w.scale)}
     rest = sum(
         math.prod(header.shape) * UNQUANTIZED_BYTES
         for name, header in checkpoint.headers.items()
@@ -53,7 +53,7 @@ def rank_footprints(
     footprints = []
     for rank in range(ranks):
         sizer = _Rank(rank, ranks, heads, kv_heads, row_multiple)
-        parts = [part for layer in layers.values() for part in sizer.layer(layer, blocks)]
+        parts = [part for layer in layers.values() for part in sizer.layer(layer)]
         footprints.append(
             Footprint(rest + sum(p.total for p in parts), sum(p.padding for p in parts))
         )
@@ -65,47 +65,46 @@ class _Rank(NamedTuple):
     ranks: int
     heads: int
     kv_heads: int
-    row_multiple: Callable[[Block], int]
+    row_multiple: Callable[[Encoding], int]
 
-    def layer(self, weights: list[Weight], blocks: Mapping[str, Block]) -> Iterator[Footprint]:
-        quantized = [weight for weight in weights if weight.name in blocks]
+    def layer(self, weights: list[Weight]) -> Iterator[Footprint]:
         for weight in weights:
-            if weight.name not in blocks:
-                yield Footprint(self._elements(weight) * UNQUANTIZED_BYTES)
-            if weight.projection in ("kv_b_proj", "wkv_b"):  # MLA keeps a copy of its own
-                yield Footprint(self._elements(weight) * UNQUANTIZED_BYTES)
-        if quantized:
-            yield from (self._experts if quantized[0].is_expert else self._dense)(quantized, blocks)
+            # MLA keeps an unquantized copy of this projection.
+            copies = (not weight.encoding) + (weight.projection in ("kv_b_proj", "wkv_b"))
+            yield Footprint(copies * self._elements(weight) * UNQUANTIZED_BYTES)
+        if quantized := [weight for weight in weights if weight.encoding]:
+            yield from (self._experts if quantized[0].is_expert else self._dense)(quantized)
 
     def _elements(self, weight: Weight) -> int:
         if weight.is_expert or is_embedding_or_head(weight.module):
             return ceil_div(math.prod(weight.header.shape), self.ranks)
         return sum(size for _, size in self._rows(weight)) * self._columns(weight)[1]
 
-    def _dense(self, weights: list[Weight], blocks: Mapping[str, Block]) -> Iterator[Footprint]:
-        block = kernel_block({blocks[weight.name] for weight in weights})
+    def _dense(self, weights: list[Weight]) -> Iterator[Footprint]:
+        encoding = joint_encoding(weights)
         weights.sort(key=lambda weight: fused_with(weight.projection).index(weight.projection))
         shards = [shard for weight in weights for shard in self._rows(weight)]
         first_column, columns = self._columns(weights[0])
-        height = stack_rows(shards, block[0])[-1] + shards[-1][1]
-        lead = cover(first_column, columns, format_of(block).columns).lead
+        height = stack_rows(shards, encoding.block[0])[-1] + shards[-1][1]
+        lead = cover(first_column, columns, encoding.format.columns).lead
         real = sum(size for _, size in shards) * columns
-        yield self._packed(1, (height, lead + columns), real, block)
+        yield self._packed(1, (height, lead + columns), real, encoding)
 
-    def _experts(self, weights: list[Weight], blocks: Mapping[str, Block]) -> Iterator[Footprint]:
+    def _experts(self, weights: list[Weight]) -> Iterator[Footprint]:
         downs = [weight for weight in weights if is_cut_by_column(weight.projection)] or weights
         gates = [weight for weight in weights if not is_cut_by_column(weight.projection)] or weights
-        first, second = (kernel_block({blocks[w.name] for w in side}) for side in (gates, downs))
+        first, second = joint_encoding(gates), joint_encoding(downs)
         experts = sum(w.shape[0] if w.is_stack else 1 for w in downs)
-        (hidden, width), unit = downs[0].matrix_shape, format_of(second).columns
-        own = whole_blocks(width, self.rank, self.ranks, layer_number(downs[0].module), unit)
-        padded = (own.stop - own.start) * unit
-        real = hidden * len(range(width)[own.start * unit : own.stop * unit])
+        (hidden, width), unit = downs[0].matrix_shape, second.format.columns
+        own = len(expert_share(downs[0].module, width, self.rank, self.ranks, unit))
+        padded, real = ceil_div(own, unit) * unit, hidden * own
         yield self._packed(experts, (2 * padded, hidden), 2 * real, first)
         yield self._packed(experts, (hidden, padded), real, second)
 
-    def _packed(self, count: int, shape: tuple[int, int], real: int, block: Block) -> Footprint:
-        format, rows = format_of(block), shape[0] + -shape[0] % self.row_multiple(block)
+    def _packed(
+        self, count: int, shape: tuple[int, int], real: int, encoding: Encoding
+    ) -> Footprint:
+        (format, block), rows = encoding, shape[0] + -shape[0] % self.row_multiple(encoding)
         codes = rows * ceil_div(shape[1], format.columns) * format.code_bytes
         scales = format.scale_dtype.itemsize * math.prod(grid_shape((rows, shape[1]), block))
         padding = codes - real * format.code_bytes // format.columns

@@ -11,7 +11,7 @@ from blockfp8.backends.base import Backend, Input, Packed
 from blockfp8.backends.variants import Operands
 from blockfp8.formats import Quantized
 from blockfp8.formats.base import Encoding
-from blockfp8.formats.fp8 import FP8, GROUP, WEIGHT_BLOCK, Block, FP8Tensor, ceil_div, grid_shape
+from blockfp8.formats.fp8 import GROUP, FP8Tensor, ceil_div, grid_shape
 from blockfp8.formats.grid import cover, repeat_scales, stack_rows
 from blockfp8.ops import opaque
 
@@ -20,7 +20,7 @@ from blockfp8.ops import opaque
 class Placement:
     """Where a layer's real inputs and outputs lie in its padded weight. Holds no tensor."""
 
-    lead: int  # padding before the first input
+    lead: int  # columns before the first input, which are multiplied by zeros
     outputs: tuple[tuple[int, int], ...]  # the runs of rows that are not padding
 
     def multiply(
@@ -55,35 +55,30 @@ class Placement:
 class Shard(NamedTuple):
     """Some rows of a weight, which may start and end inside a block."""
 
-    values: Tensor
-    scales: Tensor  # the grid of the whole weight
+    values: Tensor  # as a checkpoint stores them, in whole blocks of columns
+    scales: Tensor  # of those columns, for all rows of the weight
     first_row: int
 
 
 def join_shards(
-    shards: Sequence[Shard], first_column: int, block: Block = WEIGHT_BLOCK
-) -> tuple[FP8Tensor, Placement]:
+    shards: Sequence[Shard], lead: int, encoding: Encoding
+) -> tuple[Quantized, Placement]:
     """Stacks shards, each padded with zeros to its own blocks, so that no value is requantized."""
-    columns, (height, width) = shards[0].values.shape[1], block
-    across = cover(first_column, columns)
-    scales = [
-        shard.scales[
-            cover(shard.first_row, len(shard.values), height).blocks,
-            across.blocks if width == GROUP else slice(None),
-        ]
-        for shard in shards
-    ]
+    format, (height, _) = encoding
     starts = stack_rows(((shard.first_row, len(shard.values)) for shard in shards), height)
-    rows = starts[-1] + len(shards[-1].values)
-    codes = shards[0].values.new_zeros((rows, across.lead + columns), dtype=torch.uint8)
+    last = shards[-1].values
+    joined = last.new_zeros((starts[-1] + len(last), last.shape[1]), dtype=torch.uint8)
     outputs: list[tuple[int, int]] = []
     for shard, start in zip(shards, starts, strict=True):
         end = start + len(shard.values)
-        codes[start:end, across.lead :] = shard.values.view(torch.uint8)
+        joined[start:end] = shard.values.view(torch.uint8)
         adjoins = outputs and outputs[-1][1] == start
         outputs.append((outputs.pop()[0] if adjoins else start, end))
-    weight = FP8Tensor(codes.view(FP8), torch.cat(scales).to(codes.device), block)
-    return weight, Placement(across.lead, tuple(outputs))
+    scales = [
+        s.scales[cover(s.first_row, len(s.values), height).blocks].to(last.device) for s in shards
+    ]
+    weight = format.from_stored(joined.view(format.dtype), torch.cat(scales), encoding.block)
+    return weight, Placement(lead, tuple(outputs))
 
 
 def regrid(weight: Quantized) -> Quantized:

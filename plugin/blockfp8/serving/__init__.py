@@ -30,7 +30,7 @@ def register() -> None:
 
 @cache
 def _watch_for_unread_options() -> None:
-    """vLLM shows a plugin no config. It is current as a model is built, which torch does tell."""
+    """Without the flag, vLLM shows us no config. So we look whenever torch adds a submodule."""
     from torch.nn.modules.module import register_module_module_registration_hook
 
     from blockfp8.serving.options import refuse_unread_options

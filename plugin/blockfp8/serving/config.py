@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from vllm.model_executor.layers.quantization.base_config import (
@@ -19,16 +19,18 @@ from blockfp8.checkpoint.mamba import vllms_name
 from blockfp8.checkpoint.model import ModelConfig, read_checkpoint
 from blockfp8.checkpoint.names import NameList
 from blockfp8.checkpoint.plan import Plan
-from blockfp8.checkpoint.roles import TIED_HEAD, may_quantize
+from blockfp8.checkpoint.roles import may_quantize, with_fused_layers
 from blockfp8.checkpoint.scheme import Scheme
 from blockfp8.checkpoint.servable import check_servable
 from blockfp8.checkpoint.shards import layouts
 from blockfp8.checkpoint.weights import Weight
-from blockfp8.formats.fp8 import WEIGHT_BLOCK
+from blockfp8.formats.fp8 import BLOCKWISE
 from blockfp8.serving import MISTRAL_ARCHITECTURE, NAME
 from blockfp8.serving.options import read_options
-from blockfp8.serving.source import Source
 from blockfp8.serving.trainer import UpdateQuantizer
+
+if TYPE_CHECKING:
+    from blockfp8.serving.source import Source
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +39,7 @@ class BlockFp8Config(QuantizationConfig):
     """vLLM builds this with no scheme for an unquantized checkpoint, which is quantized at load."""
 
     def __new__(cls, *_: Any, **__: Any) -> "BlockFp8Config":
-        """Also where a worker unpickles one, which is before it picks a loader."""
+        """A worker gets here as it unpickles its config, in time to register our model loader."""
         from blockfp8.serving.model_loader import register_loader
 
         register_loader()
@@ -49,7 +51,6 @@ class BlockFp8Config(QuantizationConfig):
         self.plan = Plan((), scheme)
         self._model_type = ""
         self._renames: list[Any] = []
-        self._has_headers = False
         self._quantize_updates = UpdateQuantizer()
 
     @classmethod
@@ -86,13 +87,13 @@ class BlockFp8Config(QuantizationConfig):
         self._model_type = config.model_type
         weights = self._read_weights(model_name, revision, config)
         check_servable(weights, config)
-        self.plan, self._has_headers = Plan(weights, self.scheme), bool(weights)
+        self.plan = Plan(weights, self.scheme)
         self.plan.add_aliases(partial(vllms_name, config))
         self._quantize_updates = UpdateQuantizer(weights, bool(self.scheme and self.scheme.pow2))
         if self.scheme and (note := self.scheme.activations_note):
             logger.info("blockfp8: %s", note)
         if any(
-            w.block == WEIGHT_BLOCK and str(w.scale).endswith("wq.qscale_weight") for w in weights
+            w.encoding == BLOCKWISE and str(w.scale).endswith("wq.qscale_weight") for w in weights
         ):
             for part in hf_config, hf_config.get_text_config():
                 if part.architectures == ["MistralForCausalLM"]:
@@ -108,16 +109,11 @@ class BlockFp8Config(QuantizationConfig):
 
     def require_ignore_matches(self, tensor_names: Iterable[str]) -> None:
         """Once the checkpoint has been read, if there were no headers to tell before."""
-        if self._has_headers or not self._ignore.entries:
-            return
-        modules = {TIED_HEAD}
-        for name in tensor_names:
-            for spelling in *self.spellings(name), f"model.{name}":
-                module = spelling.removesuffix(".weight")
-                parent, dot, leaf = module.rpartition(".")
-                fused = self.packed_modules_mapping.items()
-                modules |= {module, *(parent + dot + whole for whole, of in fused if leaf in of)}
-        self._ignore.require_matches(modules, "`ignore`")
+        if self._ignore.entries and not self.plan.stored_names:
+            spellings = (s for n in tensor_names for s in (*self.spellings(n), f"model.{n}"))
+            modules = (spelling.removesuffix(".weight") for spelling in spellings)
+            known = with_fused_layers(modules, self.packed_modules_mapping)
+            self._ignore.require_matches(known, "`ignore`")
 
     def get_checkpoint_weight_mapper(self) -> Any:
         from vllm.config import get_current_vllm_config_or_none
@@ -164,7 +160,7 @@ class BlockFp8Config(QuantizationConfig):
                 return BlockFp8LinearMethod(source, prefix, parts)
             return unquantized_method(layer)
         if isinstance(layer, RoutedExperts) and (source := self._source(prefix, [prefix])):
-            down = replace(source, block=self.plan.down_block(prefix) or source.block)
+            down = replace(source, stored=self.plan.down_encodings(prefix) or source.stored)
             return BlockFp8MoEMethod(source, down, layer)
         if isinstance(layer, Attention | MLAAttention) and self.scheme:
             return BaseKVCacheMethod(self)  # loads the checkpoint's KV-cache scales, if it has any
@@ -177,22 +173,24 @@ class BlockFp8Config(QuantizationConfig):
             # Which of two layouts vLLM loads is not known yet. Their names differ.
             found = [read_checkpoint(files, each, config, self.scheme) for each in layouts(files)]
         except NoHeaders as cause:
-            if self.scheme and self.scheme.has_q3k:
+            for format, _ in self.scheme.other_encodings if self.scheme else ():
                 raise NoHeaders(
-                    f"only its tensors tell which layers are Q3_K, but {cause}"
+                    f"only its tensors tell which layers are {format.name}, but {cause}"
                 ) from None
             if self.scheme:
                 logger.info("blockfp8: going by the config's list of modules, since %s", cause)
             return []
         return [weight for checkpoint in found for weight in checkpoint.weights.values()]
 
-    def _source(self, module: str, parts: list[str]) -> Source | None:
+    def _source(self, module: str, parts: list[str]) -> "Source | None":
         """None for a module that stays unquantized."""
+        from blockfp8.serving.source import Source
+
         ignored = frozenset(part for part in parts if self.plan.is_named(part, self._ignore))
         if self.scheme:
-            block = self.plan.block(module, parts)
-            plain = frozenset(part for part in parts if not self.plan.block(part, [part]))
-            return block and Source(self.scheme, block, self.plan.scale_name, plain)
+            stored = self.plan.encodings(module, parts)
+            plain = frozenset(part for part in parts if not self.plan.encodings(part, [part]))
+            return Source(self.scheme, stored, self.plan.scale_name, plain) if stored else None
         is_ignored = len(ignored) == len(parts) or self.plan.is_named(module, self._ignore)
         return (
             Source(unquantized_parts=ignored) if may_quantize(module) and not is_ignored else None
@@ -200,7 +198,7 @@ class BlockFp8Config(QuantizationConfig):
 
     @cached_property
     def _ignore(self) -> NameList:
-        """The user's. vLLM's config is at hand only once layers are being built."""
+        """The user's list. It is read late, as vLLM shows its config only while it builds layers."""
         from vllm.config import get_current_vllm_config
 
         names = NameList(read_options(get_current_vllm_config().additional_config).ignore)
@@ -209,5 +207,7 @@ class BlockFp8Config(QuantizationConfig):
                 "--additional-config: blockfp8.ignore is for quantizing at load, and this "
                 "checkpoint is quantized already"
             )
-        self.plan.require_matches(names, self.packed_modules_mapping, "`ignore`")
+        if names.entries and self.plan.stored_names:
+            known = with_fused_layers(self.plan.stored_names, self.packed_modules_mapping)
+            names.require_matches(known, "`ignore`")
         return names

@@ -19,8 +19,8 @@ from vllm.model_executor.model_loader.reload import weight_update_active
 def is_new_update(parameter: Tensor) -> bool:
     """Whether a direct update has begun since this was last asked of the parameter.
 
-    vLLM tells a layer of no such thing. But it then strips each parameter of the loader attributes
-    that it has gained, such as this one, which only vLLM's packed parameters read.
+    vLLM does not announce one, but begins it by deleting some attributes from each parameter. So we
+    set one of those, which nothing reads on our parameters, and see whether it has gone.
     """
     is_new = "_marlin_tile_size" not in vars(parameter)
     vars(parameter).setdefault("_marlin_tile_size")
@@ -52,7 +52,7 @@ class _Guard:
         return weights
 
     def abandon_update(self) -> None:
-        """A new model is being built in this process, and must not pay for an older one."""
+        """A new model is being built, which an older model's unfinished update must not fail."""
         if self._hook:
             self.layers.clear()
             self.fused_layers.clear()

@@ -6,13 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from vllm import envs
-from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.linear import LinearMethodBase, linear_batch_invariant
 from vllm.platforms import current_platform
 
 from blockfp8.backends.variants import Gemm, Work
-from blockfp8.formats import q3k
-from blockfp8.formats.fp8 import FP8, grid_shape
+from blockfp8.formats.fp8 import FP8
 from blockfp8.ops.choice import chooser
 from blockfp8.ops.packing import Placement
 from blockfp8.ops.warmup import Warmup
@@ -20,7 +18,6 @@ from blockfp8.serving import summary, tensors
 from blockfp8.serving.backend import choose_backend
 from blockfp8.serving.compile_cache import CacheKey
 from blockfp8.serving.linear_loader import LinearLoader, Loaded, MixedRuns
-from blockfp8.serving.q3k_loader import Q3KLinearLoader
 from blockfp8.serving.source import Source
 from blockfp8.serving.updates import LayerWeights
 from blockfp8.serving.warmup import register_warmup
@@ -51,24 +48,22 @@ class BlockFp8LinearMethod(LinearMethodBase):
         self.operands = source.operands(params_dtype)
         self.choice = choose_backend(Work.LINEAR, [self.operands])
         self.backend, self.cache_key = self.choice.backend, CacheKey()
-        self.is_dummy = get_current_vllm_config().load_config.load_format == "dummy"
 
         self.shape = shape = (sum(output_partition_sizes), input_size_per_partition)
-        is_q3k = source.format is q3k.FORMAT
-        kind = Q3KLinearLoader if is_q3k else LinearLoader
-        self.loader = loader = kind(layer, source, self.name, self.parts, weight_loader, shape)
+        self.loader = loader = LinearLoader(
+            layer, source, self.name, self.parts, weight_loader, shape
+        )
         loaded = ["weight", self.scale_name] if source.scheme else ["weight"]
-        self.weights = LayerWeights(layer, self.name, loaded, loader.start_over)
-        load = loader.load_as_stored if source.scheme else loader.load_and_quantize
+        self.weights = LayerWeights(layer, self.name, loaded, loader)
         layer.weight = tensors.parameter(
-            torch.empty(loader.stored_shape, dtype=source.format.dtype),
-            weight_loader=self.weights.watch(load),
-            **loader.sliceable | extra_weight_attrs,
+            torch.empty(loader.stored_shape, dtype=source.encoding.format.dtype),
+            weight_loader=self.weights.watch(loader.load_weight),
+            **{"output_dim": 0} | extra_weight_attrs,
         )
         if source.scheme:
-            grid = (0,) if is_q3k else grid_shape(shape, source.block)  # Q3_K's are in the weight
-            scales = tensors.scale_parameter(grid, self.weights.watch(loader.load_scales))
-            if not is_q3k:  # so that a layerwise update packs the layer once it is whole
+            load = self.weights.watch(loader.load_scales)
+            scales = tensors.scale_parameter(source.scale_shape(shape), load)
+            if scales.numel():  # so that a layerwise update packs the layer once it is whole
                 vars(scales)["weight_loader_numel"] = loader.part_count
             layer.register_parameter(self.scale_name, scales)
         # Else vLLM would take a layer that it runs in BF16 for one that is stored in FP8.
@@ -76,9 +71,9 @@ class BlockFp8LinearMethod(LinearMethodBase):
         summary.expect(layer, self)
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        if not (loaded := self._take(layer)):
+        if not self.weights.is_due():
             return
-        is_first = not self.weights.has_served
+        loaded, is_first = self.loader.take(layer.weight.data), not self.weights.has_served
         if is_first:
             self.placement, self.mixed_runs = loaded.placement, loaded.mixed_runs
         self._require_same_graph(loaded)
@@ -102,10 +97,11 @@ class BlockFp8LinearMethod(LinearMethodBase):
 
     def dequantize_weight(self, layer: Any) -> Tensor:
         """In place of packing, where vLLM runs an FP8 layer in BF16, as DeepSeek-V3.2's `wk`."""
-        if not (loaded := self._take(layer)):
+        if not self.weights.is_due():
             return layer.weight.data
+        loaded = self.loader.take(layer.weight.data)
         self.weights.install({})
-        reals = loaded.weight.dequantize()[:, loaded.placement.lead :]
+        reals = loaded.weight.dequantize().narrow(1, loaded.placement.lead, self.shape[1])
         return torch.cat([reals[start:end] for start, end in loaded.placement.outputs])
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -125,13 +121,6 @@ class BlockFp8LinearMethod(LinearMethodBase):
             rest[is_unquantized] = rest[is_unquantized][..., size:]
         y = torch.cat(pieces, dim=-1)
         return y if bias is None else y.add_(bias)
-
-    def _take(self, layer: Any) -> Loaded | None:
-        """None if the layer is packed already, or waits for the rest of an update."""
-        if self.is_dummy and not self.weights.has_served:
-            self.loader.load_dummy(layer.weight)
-        is_due = self.weights.is_due(self.loader.missing)
-        return self.loader.take(layer.weight.data) if is_due else None
 
     def _require_same_graph(self, loaded: Loaded) -> None:
         if loaded.mixed_runs != self.mixed_runs:

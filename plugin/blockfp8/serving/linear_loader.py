@@ -1,7 +1,8 @@
 """Collects a linear layer's tensors from a checkpoint, whichever way vLLM fuses and shards them.
 
-vLLM's own loader slices the weight. It cannot slice a grid of scales inside a block, so each grid
-is kept whole, and a probe of row numbers shows which part of the weight the loader took.
+vLLM's own loader cannot cut scales, or a format's bytes, inside a block. So it is first given a
+probe, a tensor of row or column numbers, to learn which part this rank takes. It then copies this
+rank's rows of the whole blocks of columns around that part, and each grid of scales is cut here.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,7 +15,8 @@ from torch import Tensor, nn
 from blockfp8.checkpoint.scales import read_scales
 from blockfp8.checkpoint.weights import unquantized_with_scale
 from blockfp8.formats import Quantized
-from blockfp8.formats.fp8 import FP8, REAL_DTYPES, grid_shape
+from blockfp8.formats.fp8 import REAL_DTYPES
+from blockfp8.formats.grid import cover
 from blockfp8.ops.packing import Placement, Shard, join_shards
 from blockfp8.serving import tensors
 from blockfp8.serving.source import Source
@@ -33,13 +35,12 @@ class Loaded(NamedTuple):
 
 
 class _Run(NamedTuple):
-    """Neighbouring rows of the layer that are neighbours in one checkpoint tensor too."""
+    """Consecutive rows of the layer that come from consecutive rows of one checkpoint tensor."""
 
     start: int
     size: int
     first_row: int  # in that tensor
-    first_column: int
-    tensor_shape: tuple[int, ...]
+    tensor_rows: int
     tensor_dtype: torch.dtype
     shard_id: ShardId
 
@@ -55,7 +56,7 @@ class LinearLoader:
         shape: tuple[int, int],
     ) -> None:
         """`shape` is that of this rank's share."""
-        self._source, self._dtype, self.stored_shape = source, layer.params_dtype, shape
+        self._source, self._format, self._dtype = source, source.encoding.format, layer.params_dtype
         self._name, self._parts = name, parts
         # vLLM keeps our loaders for as long as the layer lives, so they must not hold it.
         self._vllm_loader = WeakMethod(vllm_loader)
@@ -65,70 +66,64 @@ class LinearLoader:
         self._full_sizes: list[int] = getattr(layer, "output_sizes", [layer.output_size])
         self._kv_replicas: int = getattr(layer, "num_kv_head_replicas", 1)
         self._padding_rows: int = getattr(layer, "padding_size", 0)
-        # What vLLM's loader must find on a parameter to slice it.
-        self.sliceable = {"output_dim": 0, "input_dim": 1}
-        self._runs: dict[int, _Run] = {}
-        self._grids: dict[ShardId, Tensor] = {}
-        self._unquantized: nn.Parameter | None = None  # for the rows that arrive so
+        self.start_over()
 
-    # vLLM's reloading needs each loader's first argument to be named `param`. It rehearses on one
-    # that is on the meta device, only to count what is copied.
+        # A block that two ranks share goes to both, and each multiplies the other's part by zeros.
+        (self._rows, self._columns), size = shape, self._format.stored_bytes
+        self._blocks, self._lead, _ = cover(self._first_column(), shape[1], self._format.columns)
+        self._bytes = slice(self._blocks.start * size, self._blocks.stop * size)
+        _, row_bytes = self._format.stored_shape((self._rows, self._whole_columns))
+        self.stored_shape = self._rows, len(range(row_bytes)[self._bytes])
 
-    def load_as_stored(self, param: nn.Parameter, weight: Tensor, shard_id: ShardId = None) -> None:
-        if weight.dtype not in REAL_DTYPES:
-            tensors.require_stored(self._module(shard_id), weight, self._source.format)
-        elif param.dtype == FP8:  # it is not, in a layer that vLLM dequantizes by itself
-            param = param if param.is_meta else self._unquantized_rows(param)
-        self._place(param, weight, shard_id)
+    # vLLM's reloading needs each loader's first argument to be named `param`. It first calls the
+    # loader with one on the meta device, only to count what is copied.
+
+    def load_weight(self, param: nn.Parameter, weight: Tensor, shard_id: ShardId = None) -> None:
+        source, module, scales = self._source, self._module(shard_id), None
+        if not source.scheme and source.unquantized_parts and module == self._name:
+            raise ValueError(f"{self._name} loads as one tensor, so `ignore` must name all of it")
+        may_stay = (
+            self._format.has_scale_tensor if source.scheme else module in source.unquantized_parts
+        )
+        if not (may_stay and weight.dtype in REAL_DTYPES):
+            shape = len(weight), self._whole_columns
+            weight, scales = source.read(module, weight, shape, param.device)
+        self._place(param, weight, scales, shard_id)
 
     def load_scales(self, param: nn.Parameter, scales: Tensor, shard_id: ShardId = None) -> None:
         scales = read_scales(f"{self._module(shard_id)}.{self._source.scale_name}", scales)
-        if param.is_meta:  # it must find one element copied for each part
+        if param.is_meta:  # vLLM must count one element for each part
             named = shard_id if isinstance(shard_id, tuple) else [shard_id]
             count = self.part_count if shard_id is None else len(named)
             param.new_empty(count).copy_(param.new_empty(count))
         else:
             self._grids[shard_id] = scales.clone()
 
-    def load_and_quantize(
-        self, param: nn.Parameter, weight: Tensor, shard_id: ShardId = None
-    ) -> None:
-        if self._module(shard_id) in self._source.unquantized_parts:
-            self.load_as_stored(param, weight, shard_id)
-            return
-        if self._source.unquantized_parts and self._module(shard_id) == self._name:
-            raise ValueError(f"{self._name} loads as one tensor, so `ignore` must name all of it")
-        quantized = tensors.quantize_whole(self._module(shard_id), weight, param.device)
-        if not param.is_meta:
-            self._grids[shard_id] = quantized.scales
-        self._place(param, quantized.values, shard_id)
-
-    def load_dummy(self, param: nn.Parameter) -> None:
+    def load_dummy(self, layer: Any) -> None:
         """Places dummy weights as the checkpoint's will be, so that an update can bring those."""
+        param = layer.weight
         for shard_id, rows in self._stored_rows().items():
             shape = (rows, self._whole_columns)
             if self._module(shard_id) in self._source.unquantized_parts:
-                self._unquantized_rows(param).data.zero_()
-                self._locate(shape, self._dtype, shard_id)
+                self._place(param, param.new_zeros(shape, dtype=self._dtype), None, shard_id)
             else:
-                grid = grid_shape(shape, self._source.stored_blocks[0])
-                self._grids[shard_id] = torch.full(grid, tensors.DUMMY_SCALE, dtype=torch.float32)
-                self._locate(shape, FP8, shard_id)
+                self._place(param, *self._source.dummy(shape, param.device), shard_id)
 
     def missing(self) -> str | None:
-        """The name of a tensor that has not arrived."""
         runs = self._runs.values()
-        if sum(run.size for run in runs) != self.stored_shape[0] - self._padding_rows:
+        if sum(run.size for run in runs) != self._rows - self._padding_rows:
             arrived = {run.shard_id for run in runs}
             absent = next((part for part in self._shard_ids if part not in arrived), None)
             return f"{self._module(absent)}.weight"
         for run in runs:
-            if run.tensor_dtype == FP8 and run.shard_id not in self._grids:
+            if run.tensor_dtype not in REAL_DTYPES and run.shard_id not in self._grids:
                 return f"{self._module(run.shard_id)}.{self._source.scale_name}"
         return None
 
     def start_over(self) -> None:
-        self._runs, self._grids, self._unquantized = {}, {}, None
+        self._runs: dict[int, _Run] = {}
+        self._grids: dict[ShardId, Tensor] = {}
+        self._unquantized: nn.Parameter | None = None  # for the rows that arrive unquantized
 
     def take(self, values: Tensor) -> Loaded:
         """Once nothing is missing. The loader is then ready for an update."""
@@ -139,53 +134,73 @@ class LinearLoader:
         shards, unquantized = [], []
         for run in runs:
             module, rows = self._module(run.shard_id), slice(run.start, run.start + run.size)
-            if run.tensor_dtype == FP8:
-                source.format.check(f"{module}.weight", values[rows])
-                grid = source.scale_grid(module, grids[run.shard_id], run.tensor_shape)
-                shards.append(Shard(values[rows], grid.to(values.device), run.first_row))
+            if run.tensor_dtype not in REAL_DTYPES:
+                self._format.check(f"{module}.weight", values[rows])
+                shape = run.tensor_rows, self._whole_columns
+                grid = source.scale_grid(module, grids[run.shard_id], shape)
+                shards.append(Shard(values[rows], self._own_columns(grid), run.first_row))
             elif run.shard_id in grids:
                 scale_name = f"{module}.{source.scale_name}"
                 raise unquantized_with_scale(f"{module}.weight", run.tensor_dtype, scale_name)
             else:
                 assert unquantized_rows is not None
-                unquantized.append(unquantized_rows.data[rows])
-        sizes = [(run.tensor_dtype != FP8, run.size) for run in runs]
+                unquantized.append(unquantized_rows.data[rows].narrow(1, self._lead, self._columns))
+        sizes = [(run.tensor_dtype in REAL_DTYPES, run.size) for run in runs]
         if self._padding_rows or not shards:
-            grid_size = grid_shape((self._padding_rows, self._whole_columns), source.block)
-            zeros = values.new_zeros(grid_size, dtype=torch.float32)
-            shards.append(Shard(values[len(values) - self._padding_rows :], zeros, 0))
+            zeros = values.new_zeros((self._padding_rows, values.shape[1]), dtype=torch.uint8)
+            grid = torch.zeros(source.scale_shape((len(zeros), self._whole_columns))).float()
+            shards.append(Shard(zeros, self._own_columns(grid), 0))
             sizes.append((False, self._padding_rows))
-        weight, placement = join_shards(shards, runs[0].first_column, source.block)
+        weight, placement = join_shards(shards, self._lead, source.encoding)
         mixed_runs = tuple(run for run in sizes if unquantized and run[1])
         return Loaded(weight, placement, unquantized, mixed_runs)
 
-    def _unquantized_rows(self, param: nn.Parameter) -> nn.Parameter:
-        if self._unquantized is None:
-            rows = torch.empty_like(param, dtype=self._dtype)
-            self._unquantized = tensors.parameter(rows, **self.sliceable)
-        return self._unquantized
+    def _own_columns(self, grid: Tensor) -> Tensor:
+        width = self._source.encoding.block[1]
+        if width == -1:
+            return grid
+        per_block = self._format.columns // width
+        return grid[:, self._blocks.start * per_block : self._blocks.stop * per_block]
 
-    def _place(self, param: nn.Parameter, values: Tensor, shard_id: ShardId) -> None:
-        self._slice_into(param, values, shard_id)
-        if not param.is_meta:
-            self._locate(values.shape, values.dtype, shard_id)
-
-    def _locate(self, shape: tuple[int, ...], dtype: torch.dtype, shard_id: ShardId) -> None:
-        # Each element of the probe numbers a row, and one rank's share of that row's columns.
-        (own_rows, own_columns), rows = self.stored_shape, shape[0]
-        shares = shape[1] // own_columns
-        probe = tensors.parameter(torch.full((own_rows, 1), -1, device="cpu"), **self.sliceable)
-        self._slice_into(probe, torch.arange(rows * shares, device="cpu").view(rows, -1), shard_id)
+    def _place(
+        self, param: nn.Parameter, weight: Tensor, scales: Tensor | None, shard_id: ShardId
+    ) -> None:
+        # Where vLLM runs a layer in BF16, it has given the parameter that dtype by itself.
+        if weight.dtype in REAL_DTYPES and param.dtype not in REAL_DTYPES and not param.is_meta:
+            if self._unquantized is None:
+                rows = torch.empty_like(param, dtype=self._dtype)
+                self._unquantized = tensors.parameter(rows, output_dim=0)
+            param = self._unquantized
+        self._slice_into(param, weight[:, self._bytes], shard_id)
+        if param.is_meta:
+            return
+        if scales is not None:
+            self._grids[shard_id] = scales
+        # Rows are numbered from 1, since some of vLLM's loaders pad with zeros.
+        probe = tensors.parameter(
+            torch.zeros(self._rows, 1, dtype=torch.long, device="cpu"), output_dim=0
+        )
+        self._slice_into(probe, torch.arange(1, len(weight) + 1, device="cpu")[:, None], shard_id)
         taken = probe.data[:, 0]
-        places = (taken >= 0).nonzero()[:, 0]
-        # Within a run, the distance between a row's two places stays the same.
-        _, sizes = (taken[places] // shares - places).unique_consecutive(return_counts=True)
+        places = taken.nonzero()[:, 0]
+        # Within a run, a row's number and its place in the layer differ by a constant.
+        _, sizes = (taken[places] - places).unique_consecutive(return_counts=True)
         for run in places.split(sizes.tolist()):
             start = int(run[0])
-            first_row, share = divmod(int(taken[start]), shares)
+            first_row = int(taken[start]) - 1
             self._runs[start] = _Run(
-                start, len(run), first_row, share * own_columns, shape, dtype, shard_id
+                start, len(run), first_row, len(weight), weight.dtype, shard_id
             )
+
+    def _first_column(self) -> int:
+        if self._columns == self._whole_columns:
+            return 0
+        probe = tensors.parameter(
+            torch.zeros(self._rows, 1, dtype=torch.long, device="cpu"), input_dim=1
+        )
+        starts = torch.arange(0, self._whole_columns, self._columns, device="cpu")
+        self._slice_into(probe, starts.expand(self._rows, -1), None)
+        return int(probe[0])
 
     def _slice_into(self, param: nn.Parameter, tensor: Tensor, shard_id: ShardId) -> None:
         load = self._vllm_loader()

@@ -9,9 +9,7 @@ from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 
 from blockfp8.backends.variants import Gemm, Work
-from blockfp8.formats import Quantized, q3k
-from blockfp8.formats.fp8 import GATE_ACTIVATIONS, FP8Tensor, grid_shape
-from blockfp8.formats.q3k import Q3KTensor
+from blockfp8.formats.fp8 import GATE_ACTIVATIONS
 from blockfp8.ops.choice import chooser
 from blockfp8.ops.experts import ExpertsRecipe
 from blockfp8.ops.warmup import Warmup
@@ -32,9 +30,8 @@ class BlockFp8MoEMethod(FusedMoEMethodBase):
             raise ValueError(
                 f"{layer.layer_name}: blockfp8's experts do not support {'; '.join(lacking)}"
             )
-        self.source, self.sources = source, (source, down_source)
-        self.scale_names = f"w13_{source.scale_name}", f"w2_{source.scale_name}"
-        self.names = "w13_weight", self.scale_names[0], "w2_weight", self.scale_names[1]
+        self.sources, scale = (source, down_source), source.scale_name
+        self.names = "w13_weight", f"w13_{scale}", "w2_weight", f"w2_{scale}"
 
     def create_weights(
         self,
@@ -48,51 +45,35 @@ class BlockFp8MoEMethod(FusedMoEMethodBase):
         self.operands = [source.operands(params_dtype) for source in self.sources]
         self.choice = choose_backend(Work.EXPERTS, self.operands)
         self.backend, self.cache_key = self.choice.backend, CacheKey()
-        self.is_dummy = get_current_vllm_config().load_config.load_format == "dummy"
         self.loader = loader = ExpertsLoader(layer, *self.sources, hidden_size)
-        self.weights = LayerWeights(layer, layer.layer_name, self.names, loader.start_over)
-
-        width = loader.padded_width
-        load = loader.load_as_stored if self.source.scheme else loader.load_and_quantize
-        matrices = {"w13": (2 * width, hidden_size), "w2": (hidden_size, width)}
-        for (name, (rows, columns)), source in zip(matrices.items(), self.sources, strict=True):
-            stored = (num_experts, rows, tensors.stored_size(columns, source.format))
-            weight = torch.empty(stored, dtype=source.format.dtype)
-            grid = grid_shape((num_experts, rows, columns), source.block)
-            if source.format is q3k.FORMAT:  # its scales come inside the weight
-                grid = (0,)
-            scales = tensors.scale_parameter(grid, self.weights.watch(loader.load_scales))
+        self.weights = LayerWeights(layer, layer.layer_name, self.names, loader)
+        load, load_scales = map(self.weights.watch, (loader.load_weight, loader.load_scales))
+        for stack, source, matrix in zip(
+            ("w13", "w2"), self.sources, loader.shapes.values(), strict=True
+        ):
+            format, shape = source.encoding.format, (num_experts, *matrix)
+            weight = torch.empty(format.stored_shape(shape), dtype=format.dtype)
+            scales = tensors.scale_parameter(source.scale_shape(shape), load_scales)
             layer.register_parameter(
-                f"{name}_weight", tensors.parameter(weight, weight_loader=self.weights.watch(load))
+                f"{stack}_weight", tensors.parameter(weight, weight_loader=load)
             )
-            layer.register_parameter(f"{name}_{self.source.scale_name}", scales)
+            layer.register_parameter(f"{stack}_{source.scale_name}", scales)
         summary.expect(layer, self)
 
     def get_fused_moe_quant_config(self, layer: Any) -> None:
         return None
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        if not self.weights.is_due(lambda: None if self.is_dummy else self.loader.missing()):
+        if not self.weights.is_due():
             return
-        self.loader.start_over()
-        gate_up, down = layer.w13_weight.data, layer.w2_weight.data
-        scales = (getattr(layer, name).data for name in self.scale_names)
-        stacks = list(map(self._as_quantized, (gate_up, down), scales, self.sources))
-        self.is_dummy = False  # a reload brings real weights
-        (experts, hidden_size, width), own_width = stacks[1].shape, self.loader.own_width
-        if own_width < width:  # so down is FP8
-            gate_up.view(torch.uint8).unflatten(1, (2, width))[:, :, own_width:] = 0
-            down.view(torch.uint8)[:, :, own_width:] = 0
-            if isinstance(stacks[0], FP8Tensor) and stacks[0].block[0] == 1:
-                stacks[0].scales.unflatten(1, (2, width))[:, :, own_width:] = 0
-
-        first, second = map(self.backend.pack, stacks)
+        first, second = map(self.backend.pack, self.loader.take())
         is_first = not self.weights.has_served
         self.weights.install(dict(zip(self.names, (*first[:2], *second[:2]), strict=True)))
         if not is_first:
             return
 
-        weights = experts * hidden_size * own_width
+        experts, hidden_size = len(first.codes), self.moe.hidden_dim
+        weights = experts * hidden_size * self.loader.own_width
         summary.record(layer, "MoE", self.choice, [(first, 2 * weights), (second, weights)])
         activation, packed = layer.activation.value, (first, second)
         self.recipe = ExpertsRecipe.of(self.backend, self.operands, packed, activation)
@@ -105,15 +86,8 @@ class BlockFp8MoEMethod(FusedMoEMethodBase):
                 Gemm.of(operands, shape, routes=routes)
                 for operands, shape in zip(self.operands, shapes, strict=True)
             )
-            kernels = chooser(self.backend, down.device, Work.EXPERTS, gemms)
+            kernels = chooser(self.backend, first.codes.device, Work.EXPERTS, gemms)
             register_warmup(Warmup(kernels, hidden_size, activation=activation))
-
-    def _as_quantized(self, stored: Tensor, scales: Tensor, source: Source) -> Quantized:
-        if source.format is not q3k.FORMAT:
-            return FP8Tensor(stored, scales, source.block)
-        if self.is_dummy:
-            tensors.fill_dummy_q3k(stored)
-        return Q3KTensor(stored)
 
     def apply(
         self,

@@ -1,43 +1,78 @@
+"""How a layer's tensors arrive, and what is asked of each. Both kinds of layer load through it."""
+
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from blockfp8.backends.variants import Operands
+from blockfp8.checkpoint.errors import CheckpointError
 from blockfp8.checkpoint.scales import find_block
 from blockfp8.checkpoint.scheme import Scheme
-from blockfp8.formats import format_of
-from blockfp8.formats.base import Encoding, Format
-from blockfp8.formats.fp8 import WEIGHT_BLOCK, Block
-from blockfp8.formats.grid import kernel_block, repeat_scales
+from blockfp8.formats.base import Encoding
+from blockfp8.formats.fp8 import BLOCKWISE, REAL_DTYPES, grid_shape
+from blockfp8.formats.grid import repeat_scales
+from blockfp8.ops.quantization import quantize
+
+DUMMY_SIZE = 1e-3  # that of vLLM's other dummy weights
 
 
 @dataclass(frozen=True)
 class Source:
-    """How one layer's weights arrive, and the block size in which its kernels get them."""
-
-    scheme: Scheme | None = None  # None if they are quantized as they load
-    block: Block = WEIGHT_BLOCK
+    scheme: Scheme | None = None  # None if the weights are quantized as they load
+    stored: frozenset[Encoding] = frozenset([BLOCKWISE])  # those of its tensors, from the headers
     scale_name: str = "weight_scale_inv"
     unquantized_parts: frozenset[str] = frozenset()  # as far as is known before they arrive
 
+    @cached_property
+    def encoding(self) -> Encoding:
+        """The one in which its kernels get the weights."""
+        return Encoding.for_kernels(self.stored)
+
     def operands(self, dtype: torch.dtype) -> Operands:
-        scheme = self.scheme or Scheme()
-        activations = self.format.activations(scheme.pow2, scheme.is_weight_only)
-        return Operands(Encoding(self.format, self.block), activations, dtype)
+        return (self.scheme or Scheme()).operands(self.encoding, dtype)
 
-    @property
-    def format(self) -> Format:
-        return format_of(self.block)
+    def scale_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """Of the scales of a weight of `shape`. It is empty if they lie inside the weight."""
+        format, block = self.encoding
+        return grid_shape(shape, block) if format.has_scale_tensor else (*shape[:-1], 0)
 
-    @property
-    def stored_blocks(self) -> list[Block]:
-        """Those that a checkpoint's scales for this layer may be in."""
-        declared = self.scheme.blocks if self.scheme else (WEIGHT_BLOCK,)
-        return [block for block in declared if kernel_block([block, self.block]) == self.block]
+    def read(
+        self, module: str, weight: Tensor, shape: tuple[int, int], device: torch.device
+    ) -> tuple[Tensor, Tensor | None]:
+        """A whole weight as its format stores it, and its scales unless they arrive separately."""
+        format, scales = self.encoding.format, None
+        if not self.scheme:
+            if weight.dtype not in REAL_DTYPES:
+                raise CheckpointError(
+                    f"{module}.weight is {weight.dtype}, but the checkpoint has no "
+                    "quantization_config that says how to read it"
+                )
+            # Before it is sharded, so that the model is the same at every parallel size.
+            weight, scales = format.to_stored(quantize(weight.to(device)))
+        if weight.dtype != format.dtype:
+            raise CheckpointError(
+                f"{module}.weight is {weight.dtype}, but the checkpoint's quantization_config "
+                f"makes it {format.dtype}"
+            )
+        if list(weight.shape) != (want := list(format.stored_shape(shape))):
+            raise CheckpointError(f"{module}.weight has shape {list(weight.shape)}, not {want}")
+        return weight, scales if format.has_scale_tensor else torch.empty(self.scale_shape(shape))
 
-    def scale_grid(self, module: str, scales: Tensor, weight_shape: tuple[int, ...]) -> Tensor:
-        """A checkpoint's scales, repeated to have one for each of the kernels' blocks."""
-        name = f"{module}.{self.scale_name}"
-        stored = find_block(name, scales.shape, weight_shape, self.stored_blocks)
-        return repeat_scales(scales, weight_shape, stored, self.block)
+    def scale_grid(self, module: str, scales: Tensor, shape: tuple[int, ...]) -> Tensor:
+        """The scales of a weight of `shape`, repeated to have one for each of the kernels' blocks.
+
+        An update has no headers, so the scales' shape is checked against the layer's blocks here.
+        """
+        if not self.encoding.format.has_scale_tensor:
+            return scales
+        blocks = sorted(encoding.block for encoding in self.stored)
+        block = find_block(f"{module}.{self.scale_name}", scales.shape, shape, blocks)
+        return repeat_scales(scales, shape, block, self.encoding.block)
+
+    def dummy(self, shape: tuple[int, ...], device: torch.device) -> tuple[Tensor, Tensor]:
+        """A weight and its scales, as they could have been stored. Random bytes would hold NaN."""
+        format, block = min(self.stored, key=lambda encoding: encoding.block)
+        weight, scales = format.to_stored(format.random(shape, block, DUMMY_SIZE, device))
+        return weight, torch.empty(self.scale_shape(shape)) if scales is None else scales

@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 
 from blockfp8._units import in_units
 from blockfp8.backends.base import Packed
-from blockfp8.formats import q3k
+from blockfp8.formats import fp8
 from blockfp8.ops.selection import Choice
 
 logger = logging.getLogger(__name__)
@@ -40,8 +40,8 @@ def expect(layer: Any, method: object) -> None:
 def record(layer: Any, kind: str, choice: Choice, parts: Sequence[tuple[Packed, int]]) -> None:
     """Each part comes with the number of its weights that are not padding."""
     _waiting.pop(layer, None)
-    if any(packed.encoding.format is q3k.FORMAT for packed, _ in parts):
-        kind = f"{q3k.FORMAT.name} {kind}"
+    formats = {packed.encoding.format for packed, _ in parts} - {fp8.FORMAT}  # FP8 goes unsaid
+    kind = " ".join([*sorted(format.name for format in formats), kind])
     _tally.layers[f"{kind} layers on {choice.backend.name}"] += 1
     _tally.passed_over |= choice.passed_over
     for packed, weights in parts:

@@ -15,9 +15,12 @@ class UpdateQuantizer:
     def __init__(self, weights: Iterable[Weight] = (), pow2: bool = False) -> None:
         self._pow2 = pow2
         self._forms = {
-            _for_any_expert(w.name): (w.scale.removeprefix(_stem(w.name)), w.as_stored(w.block))
+            _for_any_expert(w.name): (
+                w.scale.removeprefix(_stem(w.name)),
+                w.as_stored(w.encoding.block),
+            )
             for w in weights
-            if w.scale and w.block
+            if w.scale and w.encoding
         }
 
     def __call__(self, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
@@ -40,7 +43,7 @@ class UpdateQuantizer:
 
 
 def _for_any_expert(name: str) -> str:
-    """It keeps the table small, which each of vLLM's processes is sent."""
+    """All experts share an entry, since the table is sent to each of vLLM's processes."""
     return re.sub(r"(?<=\.experts\.)\d+", "*", name)
 
 

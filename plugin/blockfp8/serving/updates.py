@@ -8,26 +8,37 @@ copies the result into the parameters. Either way, CUDA graphs keep their addres
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from functools import wraps
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
+from vllm.config import get_current_vllm_config
 from vllm.model_executor.utils import replace_parameter
 
+from blockfp8.checkpoint.errors import CheckpointError
 from blockfp8.serving import tensors
 from blockfp8.serving.guard import GUARD, is_new_update
+
+
+class Loader(Protocol):
+    def load_dummy(self, layer: Any) -> None: ...
+
+    def missing(self) -> str | None:
+        """The name of a tensor that has not arrived."""
+
+    def start_over(self) -> None:
+        """Forgets which tensors have arrived."""
 
 
 class LayerWeights:
     """A layer's parameters, on their way from the checkpoint's layout to the kernels'."""
 
-    def __init__(
-        self, layer: Any, name: str, loaded: Iterable[str], start_over: Callable[[], None]
-    ) -> None:
-        """`loaded` names the parameters that tensors go to. `start_over` forgets which came."""
-        self._start_over = start_over
+    def __init__(self, layer: Any, name: str, loaded: Iterable[str], loader: Loader) -> None:
+        """`loaded` names the parameters that `loader` puts tensors in."""
+        self._loader = loader
+        self._is_dummy = get_current_vllm_config().load_config.load_format == "dummy"
         self._layer_ref, self._name, self._loaded = weakref.ref(layer), name, tuple(loaded)
-        self._live: dict[str, nn.Parameter] = {}  # what graphs read
+        self._live: dict[str, nn.Parameter] = {}  # the packed ones, which CUDA graphs read
         self._layouts: dict[str, tuple[torch.Size, torch.dtype]] = {}  # when packed
         self._has_received = False
         # A layerwise update that brought only part of the layer leaves these for the next.
@@ -53,23 +64,28 @@ class LayerWeights:
                 raise RuntimeError(f"{self._name} is packed; update it with vLLM's reload_weights")
             if self.has_served:
                 GUARD.arm()
-            if not param.is_meta:  # else it is a rehearsal, in which vLLM counts what is copied
+            if not param.is_meta:  # on the meta device, vLLM only counts what is copied
                 self._resume()
                 self._has_received = True
             return load(param, loaded_weight, *args, **kwargs)
 
         return watched
 
-    def is_due(self, find_missing: Callable[[], str | None]) -> bool:
-        """Whether to pack now. `find_missing` names a tensor that has not arrived, if any."""
+    def is_due(self) -> bool:
+        """Whether to pack now. Not if it is packed already, or waits for the rest of an update."""
         if self._is_packed():
             return False
         self._resume()
-        if not (missing := find_missing()):
-            return True
         layer = self._layer
+        if self._is_dummy and not self.has_served:
+            self._loader.load_dummy(layer)
+        if not (missing := self._loader.missing()):
+            return True
         if not self.has_served or self._loads_in_place():
-            raise tensors.never_arrived(missing)
+            raise CheckpointError(
+                f"{missing} is missing from the checkpoint, or this model's code loads it in a way "
+                "that blockfp8 cannot follow"
+            )
         if self._has_received:
             self._kept = {name: getattr(layer, name).data for name in self._loaded}
             self._awaited = missing
@@ -109,9 +125,9 @@ class LayerWeights:
         return getattr(self._layer, first) is self._live.get(first)
 
     def _resume(self) -> None:
-        """A layerwise update goes on from the last one. A direct one takes nothing from it."""
+        """A layerwise update adds to an unfinished earlier one. A direct update starts afresh."""
         if self._loads_in_place() and is_new_update(self._live[self._loaded[0]]):
-            self._start_over()
+            self._loader.start_over()
         while self._kept:
             name, data = self._kept.popitem()
             getattr(self._layer, name).data = data

@@ -86,7 +86,6 @@ def tanh_gelu(x):
     ("op", "formula"),
     [
         (layers.gelu_new, tanh_gelu),
-        (layers.gelu_fast, tanh_gelu),
         (layers.gelu_quick, lambda x: x / (1 + math.exp(-1.702 * x))),
     ],
 )

@@ -93,5 +93,5 @@ def test_logit_bias(settings, want):
 )
 def test_top_k_and_top_p(k, p, kept):
     logits = torch.tensor([[0.2, 0.4, 0.1, 0.3]]).log()
-    sampling.cpu_topk_topp_sampling(logits, torch.tensor([k]), torch.tensor([p]))
+    sampling.cpu_topk_topp_exact(logits, torch.tensor([k]), torch.tensor([p]))
     assert logits[0].isfinite().nonzero().flatten().tolist() == kept

@@ -15,11 +15,8 @@ def choose_weights(
     """`others` are tensors that are no weights, and that `ignore` may name all the same."""
     weights = source.weights.values()
     ignored = named_weights(weights, ignore, "--ignore", [TIED_HEAD, *others])
-    chosen = [
-        weight
-        for weight in weights
-        if may_quantize(weight.module) and weight.header.size and weight.name not in ignored
-    ]
+    allowed = (weight for weight in weights if may_quantize(weight.module) and weight.header.size)
+    chosen = [weight for weight in allowed if weight.name not in ignored]
     check_experts(chosen)
     return chosen
 

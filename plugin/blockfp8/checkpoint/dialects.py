@@ -9,7 +9,8 @@ from pydantic import BaseModel, BeforeValidator, Field, ValidationError
 from blockfp8.checkpoint.errors import CheckpointError
 from blockfp8.checkpoint.scheme import VERSION, Activations, Scheme
 from blockfp8.formats import q3k
-from blockfp8.formats.fp8 import ACTIVATION_BLOCK, CHANNEL_BLOCK, TENSOR_BLOCK, WEIGHT_BLOCK, Block
+from blockfp8.formats.base import Block
+from blockfp8.formats.fp8 import ACTIVATION_BLOCK, CHANNEL_BLOCK, TENSOR_BLOCK, WEIGHT_BLOCK
 
 WITHOUT_US = "Serve it without --quantization blockfp8"
 INSTEAD = f"{WITHOUT_US}, or give blockfp8 the BF16 model that it was made from."

@@ -87,7 +87,6 @@ def read_checkpoint(
     headers = read_headers(files, layout, entry or vllms_entry(files, layout))
     weights = find_weights(headers, scheme)
     if isinstance(files, Folder):
-        for weight in weights.values():
-            if weight.scale:
-                read_scales(weight.scale, files.read(headers[weight.scale]))
+        for scale in filter(None, (weight.scale for weight in weights.values())):
+            read_scales(scale, files.read(headers[scale]))
     return Checkpoint(files, layout, config, scheme, headers, weights)

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 
-from blockfp8.checkpoint.errors import CheckpointError
 from blockfp8.checkpoint.names import NameList
 from blockfp8.checkpoint.roles import is_cut_by_column, is_router
 from blockfp8.checkpoint.scheme import Scheme
@@ -70,13 +69,8 @@ class Plan:
         """Under vLLM's name for it, or the checkpoint's."""
         return module in names or self.stored_names.get(module, module) in names
 
-    def require_unquantized(self, module: str) -> None:
-        """For a module that has no FP8 method: vLLM would take its codes for its weights."""
-        if module in self.stored_names and self._encodings_of(module):
-            raise CheckpointError(
-                f"{module}.weight is quantized, but blockfp8 runs only linear layers and experts "
-                "in FP8"
-            )
+    def is_stored_quantized(self, module: str) -> bool:
+        return module in self.stored_names and bool(self._encodings_of(module))
 
     def _encodings_of(self, module: str) -> set[Encoding]:
         if module in self.stored_names:

@@ -11,7 +11,8 @@ from blockfp8.checkpoint.weights import Weight
 from blockfp8.formats.base import Format
 from blockfp8.formats.fp8 import GROUP, TENSOR_BLOCK, Block
 
-_DEQUANTIZE = "`blockfp8 convert --format bf16` makes a checkpoint of it that blockfp8 serves."
+NO_METHOD = "is quantized, but blockfp8 runs only linear layers and experts in FP8"
+DEQUANTIZE = "`blockfp8 convert --format bf16` makes a checkpoint of it that blockfp8 serves."
 # As they load, vLLM's models move these weights' elements away from their scales.
 _REARRANGED = {
     "bloom": ("query_key_value",),
@@ -86,26 +87,20 @@ def check_servable(weights: Collection[Weight], config: ModelConfig) -> None:
                     f"{other.name} is unquantized, but {quantized.name} is not, and a layer's "
                     "experts run in one kernel, so all of them must be quantized or none."
                 )
-        if not weight.encoding:
-            continue
-        if is_embedding_or_head(weight.module):
-            raise CheckpointError(
-                f"{weight.name} is quantized, but blockfp8 runs only linear layers and experts in "
-                f"FP8. {_DEQUANTIZE}"
-            )
-        if weight.shares_scale:
-            raise CheckpointError(
-                f"{weight.scale} is one scale for all experts, which vLLM does not pass on to "
-                f"blockfp8. {_DEQUANTIZE}"
-            )
-        # vLLM gives half of the scales to the gate and half to up, wherever the blocks lie.
-        is_joined = weight.is_expert and weight.projection == "gate_up_proj"
-        if is_joined and weight.encoding.block[0] == GROUP and weight.matrix_shape[0] % (2 * GROUP):
-            raise CheckpointError(
-                f"{weight.name} joins gate and up at row {weight.matrix_shape[0] // 2}, inside a "
-                f"128-block, so their scales cannot be told apart. {_DEQUANTIZE}"
-            )
-        if is_rearranged(weight, weight.encoding.block, config):
-            raise CheckpointError(
-                f"vLLM rearranges {weight.name} as it loads, but not its scales. {_DEQUANTIZE}"
-            )
+        if weight.encoding and (flaw := _flaw(weight, weight.encoding.block, config)):
+            raise CheckpointError(f"{flaw}. {DEQUANTIZE}")
+
+
+def _flaw(weight: Weight, block: Block, config: ModelConfig) -> str | None:
+    name, rows = weight.name, weight.matrix_shape[0]
+    if is_embedding_or_head(weight.module):
+        return f"{name} {NO_METHOD}"
+    if weight.shares_scale:
+        return f"{weight.scale} is one scale for all experts, which vLLM does not pass on to us"
+    # vLLM gives half of the scales to the gate and half to up, wherever the blocks lie.
+    is_joined = weight.is_expert and weight.projection == "gate_up_proj"
+    if is_joined and block[0] == GROUP and rows % (2 * GROUP):
+        return f"{name} joins gate and up at row {rows // 2}, inside a 128-block that has one scale"
+    if is_rearranged(weight, block, config):
+        return f"vLLM rearranges {name} as it loads, but not its scales"
+    return None

@@ -89,8 +89,7 @@ def find_weights(headers: Mapping[str, Header], scheme: Scheme | None) -> dict[s
         if weight := _as_weight(name, headers):
             weight = weight._replace(has_bias=companion(name, "bias") in headers)
             weights[name] = _with_encoding(weight, headers, scheme)
-    for name, header in headers.items():
-        if header.dtype == FP8_NAME and name not in weights:
+        elif header.dtype == FP8_NAME:
             raise CheckpointError(f"{name} is FP8, but is no linear layer's or expert's weight")
         if name.endswith((".weight_scale_inv", ".weight_scale")):
             weight_name = name.rpartition(".")[0] + ".weight"

@@ -22,7 +22,7 @@ from blockfp8.convert.config import ONLY_AS_STACKS, WEIGHTS_KEY, skip_list, with
 from blockfp8.convert.destination import check_destination, staged
 from blockfp8.convert.readers import needs_a_stack
 from blockfp8.convert.side_files import carry_over
-from blockfp8.convert.steps import RoundingError, plan_steps
+from blockfp8.convert.steps import Planner, RoundingError
 from blockfp8.convert.target import Request, choose_target
 from blockfp8.convert.writer import write_shards
 from blockfp8.formats import BLOCK_NAMES
@@ -48,7 +48,7 @@ class Conversion:
         self._own_files = sorted({config_name(layout), *filter(None, [self._entry]), *shards})
         self._target = target = choose_target(self._source, request)
 
-        groups = plan_steps(self._source, target)
+        groups = list(Planner(self._source, target).groups())
         outputs = {name: header for group in groups for name, header in group.outputs.items()}
         written = find_weights(outputs, target.scheme).values()
         self._scheme = target.scheme
@@ -76,9 +76,8 @@ class Conversion:
                     f"{self._destination} needs {self.size:,} bytes, and its disk has {free:,} free"
                 )
             source = self._on_disk()
-            errors = write_shards(
-                folder, layout, plan_steps(source, self._target), workers, advance
-            )
+            groups = list(Planner(source, self._target).groups())
+            errors = write_shards(folder, layout, groups, workers, advance)
             assert isinstance(source.files, Folder)
             for name in self._own_files:
                 source.files.require_unchanged(name)

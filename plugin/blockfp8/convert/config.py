@@ -35,11 +35,6 @@ def with_scheme(source: ModelConfig, scheme: Scheme | None) -> dict[str, Any]:
     return fields
 
 
-def is_same_model(one: ModelConfig, other: ModelConfig) -> bool:
-    """Apart from how their weights are stored."""
-    return with_scheme(one, None) == with_scheme(other, None)
-
-
 def skip_list(weights: Collection[Weight], scheme: Scheme, config: ModelConfig) -> tuple[str, ...]:
     unquantized = [weight for weight in weights if not weight.encoding]
     names = {weight.name.removesuffix(".weight") for weight in unquantized}

@@ -11,7 +11,7 @@ from blockfp8.checkpoint.errors import CheckpointError, LeavesFolder
 from blockfp8.checkpoint.files import CachedSnapshot, Files, Folder, leaves_folder
 from blockfp8.checkpoint.model import MODELOPT_CONFIG, Checkpoint, ModelConfig, config_name
 from blockfp8.convert.card import CARD, LINKED_CARD
-from blockfp8.convert.config import is_same_model
+from blockfp8.convert.config import with_scheme
 
 # The same weights in another form, or the state of their training.
 _OTHER_FORM = re.compile(
@@ -63,11 +63,12 @@ def _copies_of_the_model(source: Checkpoint) -> list[str]:
     One with the very same config is no conversion: it may be a second encoder, or averaged weights.
     """
     config, found = config_name(source.layout), []
+    unquantized = with_scheme(source.config, None)
     for name in source.files.names:
         if name.endswith(f"/{config}") and not _OTHER_FORM.match(name):
             with suppress(CheckpointError, OSError):  # then it is treated as any other folder
                 other = ModelConfig(source.files.read_json(name))
-                if other != source.config and is_same_model(source.config, other):
+                if other != source.config and with_scheme(other, None) == unquantized:
                     found.append(name.removesuffix(config))
     return sorted(found)
 

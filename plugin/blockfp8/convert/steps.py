@@ -58,12 +58,7 @@ class Group(NamedTuple):
     steps: list[Step]
 
 
-def plan_steps(source: Checkpoint, target: Target) -> list[Group]:
-    """In the order in which the source is stored. They can run only if it is a folder."""
-    return list(_Planner(source, target).groups())
-
-
-class _Planner:
+class Planner:
     def __init__(self, source: Checkpoint, target: Target) -> None:
         self._source, self._target = source, target
 
@@ -73,6 +68,7 @@ class _Planner:
         return self._source.files
 
     def groups(self) -> Iterator[Group]:
+        """In the order in which the source is stored. They can run only if it is a folder."""
         headers, weights, scheme = self._source.headers, self._source.weights, self._target.scheme
         scaled = [weight for weight in weights.values() if weight.scale]
         taken = {weight.scale for weight in scaled}

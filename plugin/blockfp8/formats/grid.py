@@ -14,21 +14,18 @@ class Cover(NamedTuple):
 
     blocks: slice  # its scales, in the checkpoint's grid
     lead: int  # the elements that come before it in the first block
-    trail: int  # and those that follow it in the last
 
 
 def cover(start: int, size: int, block: int = GROUP) -> Cover:
-    end = start + size
-    return Cover(slice(start // block, ceil_div(end, block)), start % block, -end % block)
+    return Cover(slice(start // block, ceil_div(start + size, block)), start % block)
 
 
 def stack_rows(shards: Iterable[tuple[int, int]], height: int) -> list[int]:
     """Where shards begin once each is padded to its own blocks. Each is a first row and a size."""
     starts, top = [], 0
     for first_row, size in shards:
-        down = cover(first_row, size, height)
-        starts.append(top + down.lead)
-        top += down.lead + size + down.trail
+        starts.append(top + first_row % height)
+        top = ceil_div(starts[-1] + size, height) * height
     return starts
 
 

@@ -18,11 +18,21 @@ from vllm.v1.kv_cache_interface import KVCacheLayout, KVCacheSpec
 TILE = 16  # kTile in attention_kernel.h
 
 
-class HostAttentionBackend(AttentionBackend):
-    """Causal decoder attention. The platform refuses whatever this class does not claim."""
+class HostBackend(AttentionBackend):
+    """Causal decoder attention. The platform refuses whatever a subclass does not claim."""
 
     supported_dtypes: ClassVar = [torch.bfloat16, torch.float16, torch.float32]
 
+    @classmethod
+    def supports_batch_invariance(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_kv_connector(cls) -> bool:
+        return False  # the order within a page is the kernel's own
+
+
+class HostAttentionBackend(HostBackend):
     @staticmethod
     def get_name() -> str:
         return "HOST_ATTN"
@@ -60,14 +70,6 @@ class HostAttentionBackend(AttentionBackend):
     @classmethod
     def supports_sink(cls) -> bool:
         return True
-
-    @classmethod
-    def supports_batch_invariance(cls) -> bool:
-        return True
-
-    @classmethod
-    def supports_kv_connector(cls) -> bool:
-        return False  # the order within a page is the kernel's own
 
 
 class HostMetadataBuilder(AttentionMetadataBuilder):

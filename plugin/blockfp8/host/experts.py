@@ -34,9 +34,16 @@ class HostExpertsMethod(UnquantizedFusedMoEMethod):
     def __init__(self, moe: FusedMoEConfig) -> None:
         FusedMoEMethodBase.__init__(self, moe)  # skips the search among vLLM's own kernels
         self.unquantized_backend = UnquantizedMoeBackend.OOT
-        if unsupported := _unsupported_features(moe):
+        features = {
+            f"the activation {moe.activation.value}": moe.activation.value not in ACTIVATIONS,
+            "a bias": moe.has_bias,
+            "LoRA": moe.is_lora_enabled,
+        }
+        for setting in "swiglu_limit", "swiglu_alpha", "swiglu_beta":
+            features[setting] = getattr(moe, setting) is not None
+        if unsupported := ", ".join(name for name, is_used in features.items() if is_used):
             raise NotImplementedError(
-                f"The host platform cannot run unquantized experts with {', '.join(unsupported)}"
+                f"The host platform cannot run unquantized experts with {unsupported}"
             )
 
     def apply(
@@ -57,18 +64,6 @@ class HostExpertsMethod(UnquantizedFusedMoEMethod):
             layer.activation.value,
             layer.apply_router_weight_on_input,
         )
-
-
-def _unsupported_features(moe: FusedMoEConfig) -> list[str]:
-    features = {
-        f"the activation {moe.activation.value}": moe.activation.value not in ACTIVATIONS,
-        "a bias": moe.has_bias,
-        "swiglu_limit": moe.swiglu_limit is not None,
-        "swiglu_alpha": moe.swiglu_alpha is not None,
-        "swiglu_beta": moe.swiglu_beta is not None,
-        "LoRA": moe.is_lora_enabled,
-    }
-    return [name for name, is_used in features.items() if is_used]
 
 
 # An op, since torch.compile cannot trace a loop that depends on the routing.

@@ -5,28 +5,19 @@ output, and all heads attend to the cached latents themselves.
 """
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 from vllm import envs
 from vllm.utils.math_utils import cdiv
-from vllm.v1.attention.backend import (
-    AttentionBackend,
-    AttentionLayer,
-    CommonAttentionMetadata,
-    MLAAttentionImpl,
-)
+from vllm.v1.attention.backend import AttentionLayer, CommonAttentionMetadata, MLAAttentionImpl
 
-from blockfp8.host.attention import HostMetadataBuilder
+from blockfp8.host.attention import HostBackend, HostMetadataBuilder
 
 
-class HostMLABackend(AttentionBackend):
-    """Dense, causal MLA. The platform refuses whatever this class does not claim."""
-
-    supported_dtypes: ClassVar = [torch.bfloat16, torch.float16, torch.float32]
-
+class HostMLABackend(HostBackend):
     @staticmethod
     def get_name() -> str:
         return "HOST_MLA"
@@ -42,14 +33,6 @@ class HostMLABackend(AttentionBackend):
     @classmethod
     def is_mla(cls) -> bool:
         return True
-
-    @classmethod
-    def supports_batch_invariance(cls) -> bool:
-        return True
-
-    @classmethod
-    def supports_kv_connector(cls) -> bool:
-        return False
 
 
 @dataclass

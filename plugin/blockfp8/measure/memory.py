@@ -39,24 +39,22 @@ def rank_footprints(
             f"{heads} attention heads, with {kv_heads} for keys, do not divide among {ranks} ranks"
         )
 
-    layers = defaultdict(list)
-    for weight in weights:
-        if not _is_draft(weight.name, config):
+    layers, rest = defaultdict(list), 0
+    by_name, scales = {w.name: w for w in weights}, {weight.scale for weight in weights}
+    for name, header in checkpoint.headers.items():
+        if name in scales or _is_draft(name, config):
+            continue
+        if weight := by_name.get(name):
             layers[weight.layer].append(weight)
-    counted = {name for w in weights for name in (w.name, w.scale)}
-    rest = sum(
-        math.prod(header.shape) * UNQUANTIZED_BYTES
-        for name, header in checkpoint.headers.items()
-        if name not in counted and not _is_draft(name, config)
-    )
+        else:
+            rest += math.prod(header.shape) * UNQUANTIZED_BYTES
 
     footprints = []
     for rank in range(ranks):
         sizer = _Rank(rank, ranks, heads, kv_heads, row_multiple)
         parts = [part for layer in layers.values() for part in sizer.layer(layer)]
-        footprints.append(
-            Footprint(rest + sum(p.total for p in parts), sum(p.padding for p in parts))
-        )
+        total, padding = (sum(each) for each in zip(Footprint(rest), *parts, strict=True))
+        footprints.append(Footprint(total, padding))
     return footprints
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from blockfp8.checkpoint.errors import CheckpointError
+from blockfp8.checkpoint.servable import DEQUANTIZE
 from blockfp8.formats.fp8 import FP8, REAL_DTYPES
 
 
@@ -24,8 +25,7 @@ class _Codes(Tensor):
         if func is Tensor.copy_ and args[1].dtype == FP8 and args[0].dtype in REAL_DTYPES:
             raise CheckpointError(
                 f"{args[1].tensor_name} is FP8, but this model's code holds it unquantized and "
-                "would not apply its scale. `blockfp8 convert --format bf16` makes a checkpoint "
-                "of it that blockfp8 serves."
+                f"would not apply its scale. {DEQUANTIZE}"
             )
         result = super().__torch_function__(func, types, args, kwargs)
         if isinstance(result, cls) and isinstance(args[0], cls):

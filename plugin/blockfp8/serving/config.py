@@ -13,7 +13,7 @@ from vllm.model_executor.layers.quantization.base_config import (
 )
 
 from blockfp8.checkpoint.dialects import read_scheme
-from blockfp8.checkpoint.errors import NoHeaders
+from blockfp8.checkpoint.errors import CheckpointError, NoHeaders
 from blockfp8.checkpoint.files import find_files
 from blockfp8.checkpoint.mamba import vllms_name
 from blockfp8.checkpoint.model import ModelConfig, read_checkpoint
@@ -21,10 +21,10 @@ from blockfp8.checkpoint.names import NameList
 from blockfp8.checkpoint.plan import Plan
 from blockfp8.checkpoint.roles import may_quantize, with_fused_layers
 from blockfp8.checkpoint.scheme import Scheme
-from blockfp8.checkpoint.servable import check_servable
+from blockfp8.checkpoint.servable import NO_METHOD, check_servable
 from blockfp8.checkpoint.shards import layouts
 from blockfp8.checkpoint.weights import Weight
-from blockfp8.formats.fp8 import BLOCKWISE
+from blockfp8.formats.fp8 import BLOCKWISE, FP8
 from blockfp8.serving import MISTRAL_ARCHITECTURE, NAME
 from blockfp8.serving.options import read_options
 from blockfp8.serving.trainer import UpdateQuantizer
@@ -149,10 +149,9 @@ class BlockFp8Config(QuantizationConfig):
 
         from blockfp8.serving.linear import BlockFp8LinearMethod
         from blockfp8.serving.moe import BlockFp8MoEMethod
-        from blockfp8.serving.tensors import silence_dtype_warnings
         from blockfp8.serving.unquantized import unquantized_method
 
-        silence_dtype_warnings()
+        logging.getLogger("vllm.model_executor.models.utils").addFilter(_is_no_dtype_warning)
         if isinstance(layer, LinearBase):
             parent, dot, leaf = prefix.rpartition(".")
             parts = [parent + dot + part for part in self.packed_modules_mapping.get(leaf, [leaf])]
@@ -164,7 +163,8 @@ class BlockFp8Config(QuantizationConfig):
             return BlockFp8MoEMethod(source, down, layer)
         if isinstance(layer, Attention | MLAAttention) and self.scheme:
             return BaseKVCacheMethod(self)  # loads the checkpoint's KV-cache scales, if it has any
-        self.plan.require_unquantized(prefix)
+        if self.plan.is_stored_quantized(prefix):  # vLLM would take its codes for its weights
+            raise CheckpointError(f"{prefix}.weight {NO_METHOD}")
         return None
 
     def _read_weights(self, model: str, revision: str | None, config: ModelConfig) -> list[Weight]:
@@ -198,7 +198,7 @@ class BlockFp8Config(QuantizationConfig):
 
     @cached_property
     def _ignore(self) -> NameList:
-        """The user's list. It is read late, as vLLM shows its config only while it builds layers."""
+        """The user's list. It is read late, as vLLM shows its config only as it builds layers."""
         from vllm.config import get_current_vllm_config
 
         names = NameList(read_options(get_current_vllm_config().additional_config).ignore)
@@ -211,3 +211,9 @@ class BlockFp8Config(QuantizationConfig):
             known = with_fused_layers(self.plan.stored_names, self.packed_modules_mapping)
             names.require_matches(known, "`ignore`")
         return names
+
+
+def _is_no_dtype_warning(record: logging.LogRecord) -> bool:
+    """vLLM warns of each unquantized weight sent to an FP8 parameter, though we expect them."""
+    is_dtype_warning = str(record.msg).startswith("Attempted to load weight")
+    return not (is_dtype_warning and FP8 in (record.args or ()))

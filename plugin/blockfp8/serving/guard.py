@@ -5,7 +5,7 @@ logits computed after the graph. It is there only from an update to the first so
 """
 
 from collections.abc import Iterable
-from typing import Any, Protocol
+from typing import Any
 from weakref import WeakSet
 
 from torch import Tensor, nn
@@ -27,13 +27,9 @@ def is_new_update(parameter: Tensor) -> bool:
     return is_new
 
 
-class Guarded(Protocol):
-    def unfinished(self) -> str | None: ...
-
-
 class _Guard:
     def __init__(self) -> None:
-        self.layers: WeakSet[Guarded] = WeakSet()
+        self.layers: WeakSet[Any] = WeakSet()  # the `LayerWeights` of quantized layers
         # Unquantized ones, which a direct update takes for loaded once any part has come.
         self.fused_layers: WeakSet[Any] = WeakSet()
         self._hook: RemovableHandle | None = None

@@ -14,7 +14,7 @@ from blockfp8.formats.fp8 import FP8
 from blockfp8.ops.choice import chooser
 from blockfp8.ops.packing import Placement
 from blockfp8.ops.warmup import Warmup
-from blockfp8.serving import summary, tensors
+from blockfp8.serving import summary
 from blockfp8.serving.backend import choose_backend
 from blockfp8.serving.compile_cache import CacheKey
 from blockfp8.serving.linear_loader import LinearLoader, Loaded, MixedRuns
@@ -53,19 +53,12 @@ class BlockFp8LinearMethod(LinearMethodBase):
         self.loader = loader = LinearLoader(
             layer, source, self.name, self.parts, weight_loader, shape
         )
-        loaded = ["weight", self.scale_name] if source.scheme else ["weight"]
+        weight, scales = source.parameters(loader.padded_shape)
+        vars(weight).update(output_dim=0, **extra_weight_attrs)
+        if scales.numel():  # so that a layerwise update packs the layer once it is whole
+            vars(scales)["weight_loader_numel"] = loader.part_count
+        loaded = {"weight": weight} | ({self.scale_name: scales} if source.scheme else {})
         self.weights = LayerWeights(layer, self.name, loaded, loader)
-        layer.weight = tensors.parameter(
-            torch.empty(loader.stored_shape, dtype=source.encoding.format.dtype),
-            weight_loader=self.weights.watch(loader.load_weight),
-            **{"output_dim": 0} | extra_weight_attrs,
-        )
-        if source.scheme:
-            load = self.weights.watch(loader.load_scales)
-            scales = tensors.scale_parameter(source.scale_shape(shape), load)
-            if scales.numel():  # so that a layerwise update packs the layer once it is whole
-                vars(scales)["weight_loader_numel"] = loader.part_count
-            layer.register_parameter(self.scale_name, scales)
         # Else vLLM would take a layer that it runs in BF16 for one that is stored in FP8.
         layer.quantizes_on_load = not source.scheme
         summary.expect(layer, self)

@@ -18,8 +18,7 @@ from blockfp8.formats import Quantized
 from blockfp8.formats.fp8 import REAL_DTYPES
 from blockfp8.formats.grid import cover
 from blockfp8.ops.packing import Placement, Shard, join_shards
-from blockfp8.serving import tensors
-from blockfp8.serving.source import Source
+from blockfp8.serving.source import Source, parameter
 
 # Which parts of a fused layer a tensor is: "q", 0, (0, 1), or None for all of them.
 ShardId = str | int | tuple[int, ...] | None
@@ -30,8 +29,8 @@ MixedRuns = tuple[tuple[bool, int], ...]
 class Loaded(NamedTuple):
     weight: Quantized  # padded to the checkpoint's blocks
     placement: Placement
-    unquantized: Sequence[Tensor] = ()  # runs of rows
-    mixed_runs: MixedRuns = ()
+    unquantized: Sequence[Tensor]  # runs of rows
+    mixed_runs: MixedRuns
 
 
 class _Run(NamedTuple):
@@ -70,10 +69,10 @@ class LinearLoader:
 
         # A block that two ranks share goes to both, and each multiplies the other's part by zeros.
         (self._rows, self._columns), size = shape, self._format.stored_bytes
-        self._blocks, self._lead, _ = cover(self._first_column(), shape[1], self._format.columns)
+        self._blocks, self._lead = cover(self._first_column(), shape[1], self._format.columns)
         self._bytes = slice(self._blocks.start * size, self._blocks.stop * size)
-        _, row_bytes = self._format.stored_shape((self._rows, self._whole_columns))
-        self.stored_shape = self._rows, len(range(row_bytes)[self._bytes])
+        end = min(self._blocks.stop * self._format.columns, self._whole_columns)
+        self.padded_shape = self._rows, end - self._blocks.start * self._format.columns
 
     # vLLM's reloading needs each loader's first argument to be named `param`. It first calls the
     # loader with one on the meta device, only to count what is copied.
@@ -82,10 +81,9 @@ class LinearLoader:
         source, module, scales = self._source, self._module(shard_id), None
         if not source.scheme and source.unquantized_parts and module == self._name:
             raise ValueError(f"{self._name} loads as one tensor, so `ignore` must name all of it")
-        may_stay = (
-            self._format.has_scale_tensor if source.scheme else module in source.unquantized_parts
-        )
-        if not (may_stay and weight.dtype in REAL_DTYPES):
+        # A part of a fused layer may be unquantized, if its rows are as long as the others.
+        may_stay = module in source.unquantized_parts or source.scheme
+        if not (may_stay and self._format.has_scale_tensor and weight.dtype in REAL_DTYPES):
             shape = len(weight), self._whole_columns
             weight, scales = source.read(module, weight, shape, param.device)
         self._place(param, weight, scales, shard_id)
@@ -110,6 +108,7 @@ class LinearLoader:
                 self._place(param, *self._source.dummy(shape, param.device), shard_id)
 
     def missing(self) -> str | None:
+        """The name of a tensor that has not arrived."""
         runs = self._runs.values()
         if sum(run.size for run in runs) != self._rows - self._padding_rows:
             arrived = {run.shard_id for run in runs}
@@ -169,7 +168,7 @@ class LinearLoader:
         if weight.dtype in REAL_DTYPES and param.dtype not in REAL_DTYPES and not param.is_meta:
             if self._unquantized is None:
                 rows = torch.empty_like(param, dtype=self._dtype)
-                self._unquantized = tensors.parameter(rows, output_dim=0)
+                self._unquantized = parameter(rows, output_dim=0)
             param = self._unquantized
         self._slice_into(param, weight[:, self._bytes], shard_id)
         if param.is_meta:
@@ -177,9 +176,7 @@ class LinearLoader:
         if scales is not None:
             self._grids[shard_id] = scales
         # Rows are numbered from 1, since some of vLLM's loaders pad with zeros.
-        probe = tensors.parameter(
-            torch.zeros(self._rows, 1, dtype=torch.long, device="cpu"), output_dim=0
-        )
+        probe = parameter(torch.zeros(self._rows, 1, dtype=torch.long, device="cpu"), output_dim=0)
         self._slice_into(probe, torch.arange(1, len(weight) + 1, device="cpu")[:, None], shard_id)
         taken = probe.data[:, 0]
         places = taken.nonzero()[:, 0]
@@ -195,9 +192,7 @@ class LinearLoader:
     def _first_column(self) -> int:
         if self._columns == self._whole_columns:
             return 0
-        probe = tensors.parameter(
-            torch.zeros(self._rows, 1, dtype=torch.long, device="cpu"), input_dim=1
-        )
+        probe = parameter(torch.zeros(self._rows, 1, dtype=torch.long, device="cpu"), input_dim=1)
         starts = torch.arange(0, self._whole_columns, self._columns, device="cpu")
         self._slice_into(probe, starts.expand(self._rows, -1), None)
         return int(probe[0])

@@ -51,9 +51,8 @@ class BlockFp8ModelLoader(DefaultModelLoader):
         tensors = super().get_all_weights(model_config, model)
         if model_config.quantization != NAME:
             return tensors
-        if model_config.runner_type == "draft":
-            return _load_draft_scales(model, tensors)
-        return _check_ignore(model, tensors)
+        follow = _load_draft_scales if model_config.runner_type == "draft" else _check_ignore
+        return follow(model, tensors)
 
 
 @cache
@@ -78,9 +77,8 @@ def _load_draft_scales(
         for layer in draft.modules()
         if isinstance(layer, MLAAttention) and hasattr(layer, "k_scale")
     }
-    if not layers:
-        return tensors
-    return load_mla_scales(next(iter(layers.values())).quant_config, layers, tensors)
+    configs = [layer.quant_config for layer in layers.values()]
+    return load_mla_scales(configs[0], layers, tensors) if layers else tensors
 
 
 def _check_ignore(

@@ -13,7 +13,7 @@ from blockfp8.formats.fp8 import GATE_ACTIVATIONS
 from blockfp8.ops.choice import chooser
 from blockfp8.ops.experts import ExpertsRecipe
 from blockfp8.ops.warmup import Warmup
-from blockfp8.serving import summary, tensors
+from blockfp8.serving import summary
 from blockfp8.serving.backend import choose_backend
 from blockfp8.serving.compile_cache import CacheKey
 from blockfp8.serving.moe_loader import ExpertsLoader
@@ -46,18 +46,10 @@ class BlockFp8MoEMethod(FusedMoEMethodBase):
         self.choice = choose_backend(Work.EXPERTS, self.operands)
         self.backend, self.cache_key = self.choice.backend, CacheKey()
         self.loader = loader = ExpertsLoader(layer, *self.sources, hidden_size)
-        self.weights = LayerWeights(layer, layer.layer_name, self.names, loader)
-        load, load_scales = map(self.weights.watch, (loader.load_weight, loader.load_scales))
-        for stack, source, matrix in zip(
-            ("w13", "w2"), self.sources, loader.shapes.values(), strict=True
-        ):
-            format, shape = source.encoding.format, (num_experts, *matrix)
-            weight = torch.empty(format.stored_shape(shape), dtype=format.dtype)
-            scales = tensors.scale_parameter(source.scale_shape(shape), load_scales)
-            layer.register_parameter(
-                f"{stack}_weight", tensors.parameter(weight, weight_loader=load)
-            )
-            layer.register_parameter(f"{stack}_{source.scale_name}", scales)
+        stacks = zip(self.sources, loader.shapes.values(), strict=True)
+        empty = [p for source, shape in stacks for p in source.parameters((num_experts, *shape))]
+        loaded = dict(zip(self.names, empty, strict=True))
+        self.weights = LayerWeights(layer, layer.layer_name, loaded, loader)
         summary.expect(layer, self)
 
     def get_fused_moe_quant_config(self, layer: Any) -> None:

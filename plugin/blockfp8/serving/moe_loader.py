@@ -51,6 +51,7 @@ class ExpertsLoader:
         self._arrived = set(self._expected())
 
     def missing(self) -> str | None:
+        """The name of a tensor that has not arrived."""
         absent = (key for key in self._expected() if key not in self._arrived)
         return next((f"{self._module(*key[:2])}.{key[2]}" for key in absent), None)
 
@@ -60,17 +61,19 @@ class ExpertsLoader:
     def take(self) -> list[Quantized]:
         """The stack of gates and ups and that of downs, once nothing is missing."""
         self.start_over()
-        (gate_up, scales), (down, _) = self._parameters(GATE), self._parameters(DOWN)
+        (gate_up, scales), (down, down_scales) = (
+            [p.data for p in self._parameters(projection)] for projection in self.shapes
+        )
         if self.own_width < (width := self.shapes[DOWN][1]):  # its last block is partial
             [own_bytes] = self._sources[DOWN].encoding.format.stored_shape((self.own_width,))
-            down.data.view(torch.uint8)[:, :, own_bytes:] = 0
-            gate_up.data.view(torch.uint8).unflatten(1, (2, width))[:, :, self.own_width :] = 0
+            down.view(torch.uint8)[:, :, own_bytes:] = 0
+            gate_up.view(torch.uint8).unflatten(1, (2, width))[:, :, self.own_width :] = 0
             if self._sources[GATE].encoding.block[0] == 1:
-                scales.data.unflatten(1, (2, width))[:, :, self.own_width :] = 0
+                scales.unflatten(1, (2, width))[:, :, self.own_width :] = 0
+        first, second = (self._sources[projection].encoding for projection in self.shapes)
         return [
-            format.from_stored(*(each.data for each in self._parameters(projection)), block)
-            for projection in self.shapes
-            for format, block in [self._sources[projection].encoding]
+            first.format.from_stored(gate_up, scales, first.block),
+            second.format.from_stored(down, down_scales, second.block),
         ]
 
     def _expected(self) -> list[tuple[int, str, str]]:

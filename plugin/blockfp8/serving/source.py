@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from blockfp8.backends.variants import Operands
 from blockfp8.checkpoint.errors import CheckpointError
@@ -16,6 +16,12 @@ from blockfp8.formats.grid import repeat_scales
 from blockfp8.ops.quantization import quantize
 
 DUMMY_SIZE = 1e-3  # that of vLLM's other dummy weights
+
+
+def parameter(data: Tensor, **attributes: object) -> nn.Parameter:
+    result = nn.Parameter(data, requires_grad=False)
+    vars(result).update(attributes)
+    return result
 
 
 @dataclass(frozen=True)
@@ -37,6 +43,14 @@ class Source:
         """Of the scales of a weight of `shape`. It is empty if they lie inside the weight."""
         format, block = self.encoding
         return grid_shape(shape, block) if format.has_scale_tensor else (*shape[:-1], 0)
+
+    def parameters(self, shape: tuple[int, ...]) -> tuple[nn.Parameter, nn.Parameter]:
+        """For a weight of `shape` and for its scales, as they are before packing."""
+        format = self.encoding.format
+        weight = torch.empty(format.stored_shape(shape), dtype=format.dtype)
+        scales = torch.full(self.scale_shape(shape), torch.nan, dtype=torch.float32)
+        # "block" makes vLLM transpose a stack of scales whenever it does their weights.
+        return parameter(weight), parameter(scales, quant_method="block")
 
     def read(
         self, module: str, weight: Tensor, shape: tuple[int, int], device: torch.device

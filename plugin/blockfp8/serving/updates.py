@@ -6,9 +6,9 @@ copies the result into the parameters. Either way, CUDA graphs keep their addres
 """
 
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from functools import wraps
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,25 +16,21 @@ from vllm.config import get_current_vllm_config
 from vllm.model_executor.utils import replace_parameter
 
 from blockfp8.checkpoint.errors import CheckpointError
-from blockfp8.serving import tensors
 from blockfp8.serving.guard import GUARD, is_new_update
+from blockfp8.serving.linear_loader import LinearLoader
+from blockfp8.serving.moe_loader import ExpertsLoader
+from blockfp8.serving.trainer import leave_out_of_load_plan
 
-
-class Loader(Protocol):
-    def load_dummy(self, layer: Any) -> None: ...
-
-    def missing(self) -> str | None:
-        """The name of a tensor that has not arrived."""
-
-    def start_over(self) -> None:
-        """Forgets which tensors have arrived."""
+Loader = LinearLoader | ExpertsLoader
 
 
 class LayerWeights:
     """A layer's parameters, on their way from the checkpoint's layout to the kernels'."""
 
-    def __init__(self, layer: Any, name: str, loaded: Iterable[str], loader: Loader) -> None:
-        """`loaded` names the parameters that `loader` puts tensors in."""
+    def __init__(
+        self, layer: Any, name: str, loaded: Mapping[str, nn.Parameter], loader: Loader
+    ) -> None:
+        """Gives the layer the `loaded` parameters, which `loader` fills."""
         self._loader = loader
         self._is_dummy = get_current_vllm_config().load_config.load_format == "dummy"
         self._layer_ref, self._name, self._loaded = weakref.ref(layer), name, tuple(loaded)
@@ -45,6 +41,10 @@ class LayerWeights:
         self._kept: dict[str, Tensor] = {}
         self._awaited: str | None = None
         GUARD.abandon_update()
+        for attribute, parameter in loaded.items():
+            load = loader.load_weight if attribute.endswith("weight") else loader.load_scales
+            vars(parameter)["weight_loader"] = self._watch(load)
+            layer.register_parameter(attribute, parameter)
 
     @property
     def has_served(self) -> bool:
@@ -54,12 +54,12 @@ class LayerWeights:
     def _layer(self) -> Any:
         return self._layer_ref()
 
-    def watch(self, load: Callable[..., Any]) -> Callable[..., Any]:
+    def _watch(self, load: Callable[..., Any]) -> Callable[..., Any]:
         """Every weight loader of the layer goes through this."""
 
         @wraps(load)
         def watched(param: nn.Parameter, loaded_weight: Tensor, *args: Any, **kwargs: Any) -> Any:
-            tensors.leave_out_of_load_plan(loaded_weight)
+            leave_out_of_load_plan(loaded_weight)
             if self._is_packed():
                 raise RuntimeError(f"{self._name} is packed; update it with vLLM's reload_weights")
             if self.has_served:

@@ -30,22 +30,23 @@ OPS: dict[Callable[..., torch.Tensor | None], list[str]] = {
     sampling.cpu_topk_sampling: ["logits"],
     sampling.cpu_topp_sampling: ["logits"],
     sampling.cpu_topk_topp_exact: ["logits"],
-    sampling.cpu_topk_topp_sampling: ["logits"],
     layers.rotary_embedding: ["query", "key"],
     layers.gelu_new: ["output"],
-    layers.gelu_fast: ["output"],
     layers.gelu_quick: ["output"],
     layers.convert_weight_packed: [],
     layers.weight_packed_linear: ["output"],
 }
+# vLLM also knows these under a second name. The two GELUs are one polynomial, factored differently.
+SYNONYMS = {"cpu_topk_topp_exact": "cpu_topk_topp_sampling", "gelu_new": "gelu_fast"}
 
 
 @cache  # also keeps the library alive, and with it the ops
 def register_ops() -> torch.library.Library:
     library = torch.library.Library("_C", "FRAGMENT")
     for op, outputs in OPS.items():
-        library.define(torch.library.infer_schema(op, op_name=op.__name__, mutates_args=outputs))
-        library.impl(op.__name__, op, "CPU")
+        for name in {op.__name__, SYNONYMS.get(op.__name__, op.__name__)}:
+            library.define(torch.library.infer_schema(op, op_name=name, mutates_args=outputs))
+            library.impl(name, op, "CPU")
 
     # vLLM's build ties the worker's memory to a NUMA node here. Ours may use every node's cores.
     library.define("init_cpu_memory_env(int[] nodes) -> ()")

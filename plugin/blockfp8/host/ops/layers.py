@@ -26,10 +26,6 @@ def gelu_new(output: Tensor, x: Tensor) -> None:
     output.copy_(functional.gelu(x, approximate="tanh"))
 
 
-def gelu_fast(output: Tensor, x: Tensor) -> None:
-    gelu_new(output, x)  # the same polynomial, factored differently
-
-
 def gelu_quick(output: Tensor, x: Tensor) -> None:
     output.copy_(x * torch.sigmoid(1.702 * x))
 

@@ -95,7 +95,3 @@ def cpu_topk_topp_exact(logits: Tensor, k: Tensor | None, p: Tensor | None) -> N
         cpu_topk_sampling(logits, k)
     if p is not None:
         cpu_topp_sampling(logits, p)
-
-
-def cpu_topk_topp_sampling(logits: Tensor, k: Tensor, p: Tensor) -> None:
-    cpu_topk_topp_exact(logits, k, p)

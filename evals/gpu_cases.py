@@ -6,7 +6,7 @@ import torch
 
 from blockfp8.ops.selection import BACKENDS
 from blockfp8.selftest.subject import Subject
-from blockfp8.selftest.suites import short_cases
+from blockfp8.selftest.suites import cases
 
 
 def main(name: str) -> None:
@@ -15,7 +15,7 @@ def main(name: str) -> None:
         sys.exit(reason)
     for variant in backend.variants(gpu):
         torch.manual_seed(0)
-        for case in short_cases(Subject(backend, variant, gpu)):
+        for case in cases(Subject(backend, variant, gpu), "short"):
             if "CUDA graph" not in case.name:  # a capture needs torch's caching allocator
                 print(f"passed {variant.name}, {case.name}: {case.run():.1e}")
 

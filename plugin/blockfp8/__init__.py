@@ -7,31 +7,30 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from blockfp8.ops import (
-        Experts,
-        FP8Tensor,
-        Linear,
-        Q3KTensor,
-        available_backends,
-        quantize,
-        quantize_q3k,
-    )
+    from blockfp8.formats.fp8 import FP8Tensor as FP8Tensor
+    from blockfp8.formats.q3k import Q3KTensor as Q3KTensor
+    from blockfp8.ops.experts import Experts as Experts
+    from blockfp8.ops.linear import Linear as Linear
+    from blockfp8.ops.quantization import quantize as quantize
+    from blockfp8.ops.quantization import quantize_q3k as quantize_q3k
+    from blockfp8.ops.selection import available_backends as available_backends
 
-__all__ = [
-    "Experts",
-    "FP8Tensor",
-    "Linear",
-    "Q3KTensor",
-    "available_backends",
-    "quantize",
-    "quantize_q3k",
-]
+_MODULES = {
+    "Experts": "ops.experts",
+    "FP8Tensor": "formats.fp8",
+    "Linear": "ops.linear",
+    "Q3KTensor": "formats.q3k",
+    "available_backends": "ops.selection",
+    "quantize": "ops.quantization",
+    "quantize_q3k": "ops.quantization",
+}
+__all__ = list(_MODULES)
 
 
 def __getattr__(name: str) -> Any:
-    if name not in __all__:
+    if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module("blockfp8.ops"), name)
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
 
 
 def __dir__() -> list[str]:

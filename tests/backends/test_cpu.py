@@ -32,7 +32,7 @@ def test_variants_follow_the_processors_flags():
 @pytest.mark.slow
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="built on x86 only")
 def test_avx512_passes_on_emulated_instructions():
-    verdicts = list(check_isolated(EmulatedAvx512(), CPU, "all_cases", ["avx512", "avx512-fp32"]))
+    verdicts = list(check_isolated(EmulatedAvx512(), CPU, "all", ["avx512", "avx512-fp32"]))
     assert [verdict.fault for verdict in verdicts] == [None, None]
     assert all("every code decodes exactly" in verdict.errors for verdict in verdicts)
 

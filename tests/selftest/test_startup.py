@@ -48,7 +48,7 @@ def test_each_kind_of_fault_is_found_and_hides_no_other_variant(monkeypatch):
         "hangs": "did not finish in 5 s",
     }
     names = *expected, "compiles slowly"
-    *faulty, sound = isolation.check_isolated(Faulty(*names), CPU, "short_cases", names)
+    *faulty, sound = isolation.check_isolated(Faulty(*names), CPU, "short", names)
     assert [verdict.variant for verdict in faulty] == list(expected)
     for verdict in faulty:
         assert expected[verdict.variant] in verdict.fault

@@ -6,7 +6,7 @@ from torch import Tensor
 from blockfp8._native import load_library
 from blockfp8.backends.base import Activations, Backend, ExpertsCall, Input, Packed, Routes
 from blockfp8.backends.variants import Launch, Variant, Work
-from blockfp8.formats import fp8, q3k
+from blockfp8.formats import q3k
 from blockfp8.formats.base import ActivationFormat
 from blockfp8.formats.fp8 import FP8, Block, FP8Tensor, block_extent, grid_shape
 from blockfp8.formats.q3k import Q3KTensor
@@ -34,10 +34,10 @@ class Cpu(Backend):
         return PANEL
 
     def arrange(self, rows: Packed) -> Packed:
-        return _INTO_PANELS[rows.encoding.format](super().arrange(rows))
+        return _reordered(super().arrange(rows), into_panels=True)
 
     def in_rows(self, packed: Packed) -> Packed:
-        return _INTO_ROWS[packed.encoding.format](packed) if packed.codes.numel() else packed
+        return _reordered(packed, into_panels=False)
 
     def quantize(
         self, x: Tensor, format: ActivationFormat, lead: int = 0, variant: str = ""
@@ -109,46 +109,22 @@ class Cpu(Backend):
         return Q3KTensor(blocks.view(*x.shape[:-1], row_bytes)), error
 
 
-def _fp8_panels(packed: Packed) -> Packed:
-    codes = packed.codes
-    *stack, rows, columns = codes.shape
-    pairs = codes.flatten().view(torch.int16)
-    panels = pairs.view(*stack, rows // PANEL, STREAMS, PANEL // STREAMS, columns // 2)
-    ordered = panels.transpose(-4, -3).transpose(-2, -1).flatten()
-    return packed._replace(codes=ordered.view(torch.uint8).view(codes.shape))
+def _reordered(packed: Packed, into_panels: bool) -> Packed:
+    """A panel's rows take turns, a word at a time. Streams lie apart, each with part of them."""
 
-
-def _fp8_rows(packed: Packed) -> Packed:
-    codes = packed.codes
-    *stack, rows, columns = codes.shape
-    pairs = codes.view(torch.int16).view(*stack, STREAMS, rows // PANEL, columns // 2, -1)
-    ordered = pairs.transpose(-2, -1).transpose(-4, -3).flatten()
-    return packed._replace(codes=ordered.view(torch.uint8).view(codes.shape))
-
-
-def _q3k_panels(packed: Packed) -> Packed:
-    def interleave(rows: Tensor, word: torch.dtype) -> Tensor:
-        if not rows.numel():
-            return rows
-        words = rows.view(word).unflatten(-2, (-1, PANEL))
-        return words.mT.flatten().view(rows.dtype).view(rows.shape)
+    def reorder(matrices: Tensor, word: torch.dtype, streams: int = 1) -> Tensor:
+        if not matrices.numel():
+            return matrices
+        words = matrices.view(word)
+        panels, length, rows = words.shape[-2] // PANEL, words.shape[-1], PANEL // streams
+        axes = (panels, streams, rows, length) if into_panels else (streams, panels, length, rows)
+        ordered = words.view(-1, *axes).permute(0, 2, 1, 4, 3).flatten()
+        return ordered.view(matrices.dtype).view(matrices.shape)
 
     codes, scales, encoding = packed
-    return Packed(interleave(codes, torch.int32), interleave(scales, torch.int16), encoding)
-
-
-def _q3k_rows(packed: Packed) -> Packed:
-    def separate(panels: Tensor, word: torch.dtype) -> Tensor:
-        words = panels.view(word)
-        words = words.view(*words.shape[:-2], -1, words.shape[-1], PANEL)
-        return words.mT.flatten().view(panels.dtype).view(panels.shape)
-
-    codes, scales, encoding = packed
-    return Packed(separate(codes, torch.int32), separate(scales, torch.int16), encoding)
-
-
-_INTO_PANELS = {fp8.FORMAT: _fp8_panels, q3k.FORMAT: _q3k_panels}
-_INTO_ROWS = {fp8.FORMAT: _fp8_rows, q3k.FORMAT: _q3k_rows}
+    if encoding.format is q3k.FORMAT:
+        return Packed(reorder(codes, torch.int32), reorder(scales, torch.int16), encoding)
+    return Packed(reorder(codes, torch.int16, STREAMS), scales, encoding)
 
 
 def _blocks(weight: FP8Tensor) -> tuple[Tensor | int, ...]:

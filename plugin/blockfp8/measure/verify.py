@@ -36,7 +36,7 @@ def verify(backends: Iterable[Backend]) -> Iterator[Finding]:
 def _verify_variants(backend: Backend, device: torch.device) -> Iterator[Finding]:
     names = [variant.name for variant in backend.variants(device)]
     try:
-        for verdict in check_isolated(backend, device, "all_cases", names):
+        for verdict in check_isolated(backend, device, "all", names):
             if backend.needs_startup_check(device):
                 remember(backend, device, [verdict])
             yield Finding(

@@ -95,9 +95,8 @@ class Experts(PackedLayer):
     ) -> None:
         _check_arguments(gate, up, down, activation)
         self.activation = activation
-        super().__init__(
-            {"gate_proj": gate, "up_proj": up, "down_proj": down}, backend, pow2, dtype
-        )
+        stacks = {"gate_proj": gate, "up_proj": up, "down_proj": down}
+        super().__init__(stacks, backend, pow2, dtype)
         self.num_experts, self.width, self.hidden_size = gate.shape
 
     @property

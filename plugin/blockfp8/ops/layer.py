@@ -88,26 +88,16 @@ class PackedLayer(nn.Module, ABC):
 
     def _from_stored(self, tensors: Mapping[str, Tensor]) -> dict[str, Quantized]:
         return {
-            name: FORMATS[format].from_stored(
-                tensors[name], tensors.get(name + SCALE_SUFFIX), block
-            )
-            for name, (_, format, block) in self._forms.items()
+            n: FORMATS[format].from_stored(tensors[n], tensors.get(n + SCALE_SUFFIX), block)
+            for n, (_, format, block) in self._forms.items()
         }
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         destination.update({prefix + name: tensor for name, tensor in self._stored().items()})
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        local_metadata: dict[str, Any],
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
-    ) -> None:
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        local_metadata, _strict, missing_keys, _unexpected_keys, error_msgs = rest
         stored = self._stored()
         given = {name: state_dict[prefix + name] for name in stored if prefix + name in state_dict}
         missing_keys += [prefix + name for name in stored if name not in given]
@@ -116,10 +106,8 @@ class PackedLayer(nn.Module, ABC):
         except (TypeError, ValueError) as error:
             error_msgs.append(f"{prefix}{error}")
             return
-        rest = {key: t for key, t in state_dict.items() if key.removeprefix(prefix) not in stored}
-        super()._load_from_state_dict(
-            rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
-        )
+        other = {key: t for key, t in state_dict.items() if key.removeprefix(prefix) not in stored}
+        super()._load_from_state_dict(other, prefix, *rest)
 
     def _load(self, stored: dict[str, Tensor], given: dict[str, Tensor], assign: bool) -> None:
         """Changes nothing unless all that is given is sound."""

@@ -69,9 +69,7 @@ class Linear(PackedLayer):
     def _as_activations(self, x: FP8Tensor) -> Activations:
         check_input(x.values, (fp8.FP8,), self.in_features, self.device)
         if x.block != ACTIVATION_BLOCK or self.packed.encoding.format is not fp8.FORMAT:
-            raise ValueError(
-                f"only an FP8 weight takes a quantized x, in {ACTIVATION_BLOCK} blocks"
-            )
+            raise ValueError("only an FP8 weight takes a quantized x, in (1, 128) blocks")
         codes = pad(x.values.view(torch.uint8).flatten(0, -2), (0, -self.in_features % GROUP))
         return Activations(codes.contiguous(), x.scales.flatten(0, -2).T, fp8.E4M3)
 

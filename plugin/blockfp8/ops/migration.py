@@ -13,9 +13,8 @@ def migrate_packed_state(state: dict[str, Any]) -> tuple[dict[str, Any], Backend
     """The attributes that a `PackedLayer` has today, and what its weights are unpacked from."""
     if "packed" in state:
         packed = [state.pop("packed")]
-        forms: dict[str, Any] = {
-            "weight": ((state["out_features"], state["in_features"]), packed[0])
-        }
+        shape = state["out_features"], state["in_features"]
+        forms: dict[str, Any] = {"weight": (shape, packed[0])}
         state["_buffers"]["bias"] = state.pop("bias")
     else:
         gate_up, down = packed = [state.pop("gate_up"), state.pop("down")]

@@ -6,15 +6,7 @@ from torch import Tensor
 from blockfp8.backends.cpu import Cpu
 from blockfp8.backends.variants import Operands, Work
 from blockfp8.formats import fp8, q3k
-from blockfp8.formats.fp8 import (
-    ACTIVATION_BLOCK,
-    FP8,
-    REAL_DTYPES,
-    TENSOR_BLOCK,
-    WEIGHT_BLOCK,
-    Block,
-    FP8Tensor,
-)
+from blockfp8.formats.fp8 import ACTIVATION_BLOCK, FP8, REAL_DTYPES, Block, FP8Tensor
 from blockfp8.formats.q3k import Q3KTensor
 from blockfp8.ops.selection import BACKENDS, NoBackend, choose
 
@@ -34,7 +26,7 @@ def _quantize(x: Tensor, height: int, width: int, pow2: bool) -> tuple[Tensor, T
 
 def _values_and_scales(x: Tensor, block: Block, pow2: bool) -> tuple[Tensor, Tensor]:
     grid = fp8.grid_shape(x.shape, block)
-    if block in (ACTIVATION_BLOCK, TENSOR_BLOCK) and x.numel():
+    if block in (ACTIVATION_BLOCK, fp8.TENSOR_BLOCK) and x.numel():
         try:
             operands = Operands(fp8.BLOCKWISE, fp8.E4M3, x.dtype)
             backend = choose(x.device, Work.LINEAR, [operands]).backend
@@ -72,7 +64,7 @@ def _(x: Tensor, height: int, width: int, pow2: bool) -> tuple[Tensor, Tensor]:
     return x.new_empty(x.shape, dtype=FP8), x.new_empty(grid, dtype=torch.float32)
 
 
-def quantize(x: Tensor, block: Block = WEIGHT_BLOCK, pow2: bool = False) -> FP8Tensor:
+def quantize(x: Tensor, block: Block = fp8.WEIGHT_BLOCK, pow2: bool = False) -> FP8Tensor:
     """Quantizes the last two axes of `x` with one scale for each `block`; -1 spans an axis.
 
     With `pow2`, scales are rounded up to powers of two (UE8M0).

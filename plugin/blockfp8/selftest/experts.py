@@ -9,19 +9,10 @@ from torch import Tensor
 
 from blockfp8.backends.base import ExpertsCall, Routes
 from blockfp8.backends.pipeline import run_experts
-from blockfp8.backends.variants import Operands
+from blockfp8.backends.variants import Operands, sm_count
 from blockfp8.formats import Quantized, fp8
-from blockfp8.formats.fp8 import ACTIVATION_BLOCK, GATE_ACTIVATIONS
-from blockfp8.selftest.subject import (
-    Case,
-    Fault,
-    Subject,
-    random_values,
-    random_weight,
-    rounded_inputs,
-    row_errors,
-    within,
-)
+from blockfp8.formats.fp8 import GATE_ACTIVATIONS
+from blockfp8.selftest.subject import Case, Fault, Subject, error_within, random_input, rounded
 
 # A last-bit difference in the first product can move one of the second's inputs by a whole code, or
 # change its group's scale. So a typical row is held to a few products' error, and the worst to what
@@ -39,9 +30,8 @@ class _Layer(NamedTuple):
     def define(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         def product(rows: Tensor, matrix: Tensor) -> Tensor:
             format = self.operands.activations
-            inputs = rounded_inputs(
-                rows if format.dtype else rows.to(x.dtype), matrix.shape[1], format
-            )
+            rows = rows if format.dtype else rows.to(x.dtype)
+            inputs = rounded(rows, matrix.shape[1], format)
             return (inputs @ matrix.double().T).to(x.dtype).float()
 
         total = torch.zeros(x.shape, dtype=torch.float64)
@@ -58,7 +48,7 @@ class _Layer(NamedTuple):
         experts, hidden, _ = self.down.shape
         ids = (torch.rand(tokens, top_k) ** 2 * experts).int()
         ids[(ids == 1) | (torch.rand(ids.shape) < 0.1)] = -1
-        x = random_values((tokens, hidden), ACTIVATION_BLOCK).to(self.operands.dtype)
+        x = random_input(tokens, hidden, self.operands.dtype)
         return [x, ids, torch.rand(ids.shape) + 0.5]
 
 
@@ -70,11 +60,9 @@ def _random_layer(
     activation: str = "silu",
 ) -> _Layer:
     """`width` counts whole blocks."""
-    width *= operands.weight.format.columns
-    gate_up, down = (
-        random_weight((experts, *shape), operands, size=shape[1] ** -0.5 / 2)
-        for shape in ((2 * width, hidden), (hidden, width))
-    )
+    (format, block), width = operands.weight, width * operands.weight.format.columns
+    shapes = (experts, 2 * width, hidden), (experts, hidden, width)
+    gate_up, down = (format.random(shape, block, shape[2] ** -0.5 / 2) for shape in shapes)
     return _Layer(operands, gate_up, down, activation)
 
 
@@ -84,7 +72,7 @@ class ExpertsChecks(Subject):
             yield self._case("uneven routing", _random_layer(operands, 5, 208, 2), 70, top_k=3)
             if self.device.type == "cuda":
                 # Over two tiles for each SM, and more experts than a warp schedules at once.
-                experts = max(35, self.sm_count + 3)
+                experts = max(35, sm_count(self.device) + 3)
                 yield self._case("many tiles", _random_layer(operands, experts), 4 * experts, 4)
                 replay = partial(self._graph_replay, _random_layer(operands, 5, 208, 2))
                 yield Case("experts, CUDA graph captured on ids of -1", replay)
@@ -146,8 +134,7 @@ class ExpertsChecks(Subject):
 
     def _error(self, results: Tensor, layer: _Layer, batch: list[Tensor]) -> float:
         want = layer.define(*batch)
-        errors = torch.stack([row_errors(got, want) for got in results]).amax(dim=0)
-        worst = within(errors.max(), WORST_ROW_TOLERANCE)
-        if len(errors) < 8:  # too few for any to be typical
-            return worst
-        return within(errors.median(), TYPICAL_ROW_PRODUCTS * self.tolerance(results.dtype))
+        worst = error_within(results, want, WORST_ROW_TOLERANCE)
+        typical = TYPICAL_ROW_PRODUCTS * self.tolerance(results.dtype)
+        # Of a few rows, none is typical.
+        return worst if len(want) < 8 else error_within(results, want, typical, rank=0.5)

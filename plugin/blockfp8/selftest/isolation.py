@@ -5,17 +5,14 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Literal
 
 import torch
 from triton import knobs
 
 from blockfp8.backends.base import Backend
-from blockfp8.selftest import suites
 from blockfp8.selftest.subject import Fault, Subject
+from blockfp8.selftest.suites import Suite, cases
 from blockfp8.selftest.worker import Send, Worker, WorkerKilled, WorkerLost, first_line
-
-Suite = Literal["short_cases", "all_cases"]
 
 # For one op, once it is compiled. A sound one takes milliseconds.
 KERNEL_SECONDS = 120.0
@@ -53,19 +50,12 @@ def check_isolated(
             raise CheckDidNotRun(f"its process {lost}") from None
 
 
-def check_here(
-    backend: Backend, device: torch.device, suite: Suite, names: Iterable[str]
-) -> Iterator[Verdict]:
-    """The same in this process, which a kernel that crashes or hangs takes with it."""
-    for name in names:
-        yield _check(Subject(backend, backend.variant(device, name), device), suite, lambda _: None)
-
-
-def _check(subject: Subject, suite: Suite, announce: Callable[[str], None]) -> Verdict:
+def check(subject: Subject, suite: Suite, announce: Callable[[str], object] = str) -> Verdict:
+    """In this process, which a kernel that crashes or hangs takes with it."""
     verdict, name = Verdict(subject.variant.name), "setting up"
     try:
         with _torchs_defaults():
-            for name, run in getattr(suites, suite)(subject):
+            for name, run in cases(subject, suite):
                 announce(name)
                 verdict.errors[name] = run()
     except Exception as error:
@@ -111,7 +101,7 @@ def _work(
         for name in variants:
             variant = backend.variant(device, name)
             subject = Subject(backend, variant, device, partial(_in_kernel, send))
-            verdict = _check(subject, suite, lambda case: send(("started", case)))
+            verdict = check(subject, suite, lambda case: send(("started", case)))
             send(("finished", verdict))
     except CheckDidNotRun as cause:
         send(("did not run", cause))

@@ -9,19 +9,10 @@ from torch.nn.functional import pad
 
 from blockfp8.backends.base import Input, Packed
 from blockfp8.backends.reference import Reference
-from blockfp8.backends.variants import Operands
+from blockfp8.backends.variants import Operands, sm_count
 from blockfp8.formats import Quantized, fp8
-from blockfp8.formats.fp8 import ACTIVATION_BLOCK, FP8, GROUP, FP8Tensor
-from blockfp8.selftest.subject import (
-    Case,
-    Fault,
-    Subject,
-    random_values,
-    random_weight,
-    rounded_inputs,
-    row_errors,
-    within,
-)
+from blockfp8.formats.fp8 import FP8, GROUP, FP8Tensor
+from blockfp8.selftest.subject import Case, Fault, Subject, error_within, random_input, rounded
 
 
 def finite_codes() -> Tensor:
@@ -58,7 +49,8 @@ class LinearChecks(Subject):
             yield self._product_case(operands, 261, 592, 300, lead=64)
             if self.device.type == "cuda":
                 # More tiles than SMs, so that persistent kernels come round again.
-                yield self._product_case(operands, 261, (self.sm_count // 2 + 1) * GROUP + 16, 256)
+                features = (sm_count(self.device) // 2 + 1) * GROUP + 16
+                yield self._product_case(operands, 261, features, 256)
                 # Few tiles and a long depth, which is split among SMs.
                 yield self._product_case(operands, 19, 136, 3200)
                 yield Case("CUDA graph replay", partial(self._graph_replay, operands))
@@ -78,7 +70,7 @@ class LinearChecks(Subject):
 
     def _quantizer_cases(self) -> Iterator[Case]:
         for dtype in self.variant.dtypes:
-            wide = random_values((37, 700), ACTIVATION_BLOCK).to(dtype)
+            wide = random_input(37, 700, dtype)
             for name, x, lead, pow2 in [
                 ("ties", rounding_probes().to(dtype), 0, False),
                 ("pow2 scales", rounding_probes().to(dtype), 0, True),
@@ -93,7 +85,7 @@ class LinearChecks(Subject):
             ]:
                 yield Case(f"tensor-wide quantizer, {name}, {dtype}", partial(self._rows, x, pow2))
         if self.device.type == "cuda":  # so long that each thread block comes round again
-            long = torch.randn(1, 70_001 * self.sm_count, dtype=torch.bfloat16)
+            long = torch.randn(1, 70_001 * sm_count(self.device), dtype=torch.bfloat16)
             yield Case("tensor-wide quantizer, long", partial(self._rows, long))
             yield Case("tensor-wide quantizer in a CUDA graph", self._rows_replay)
 
@@ -181,8 +173,8 @@ class LinearChecks(Subject):
     def _problem(
         operands: Operands, tokens: int, features: int, depth: int
     ) -> tuple[Tensor, Quantized]:
-        x = random_values((tokens, depth), ACTIVATION_BLOCK).to(operands.dtype)
-        return x, random_weight((features, depth), operands)
+        (format, block), x = operands.weight, random_input(tokens, depth, operands.dtype)
+        return x, format.random((features, depth), block, size=1)
 
     def _linear(self, operands: Operands, x: Input, packed: Packed, lead: int = 0) -> list[Tensor]:
         """The result of each of `launches`."""
@@ -193,6 +185,6 @@ class LinearChecks(Subject):
     def _error(
         self, operands: Operands, results: list[Tensor], x: Tensor, weight: Quantized
     ) -> float:
-        inputs = rounded_inputs(x, weight.shape[-1], operands.activations)
+        inputs = rounded(x, weight.shape[-1], operands.activations)
         want = inputs @ weight.dequantize().double().T
-        return max(within(row_errors(got, want).max(), self.tolerance(x.dtype)) for got in results)
+        return error_within(results, want, self.tolerance(x.dtype))

@@ -15,17 +15,16 @@ import triton
 from blockfp8._native import library_path
 from blockfp8.backends.base import Backend
 from blockfp8.backends.variants import Variant
-from blockfp8.selftest.isolation import CheckDidNotRun, Verdict, check_here, check_isolated
+from blockfp8.selftest.isolation import CheckDidNotRun, Verdict, check, check_isolated
+from blockfp8.selftest.subject import Subject
 
 logger = logging.getLogger(__name__)
 
+Variants = Sequence[Variant]
 
-def startup_faults(
-    backend: Backend, device: torch.device, variants: Sequence[Variant]
-) -> dict[str, str]:
+
+def startup_faults(backend: Backend, device: torch.device, variants: Variants) -> dict[str, str]:
     """What is wrong with each of these variants that may not be used on `device`."""
-    if not backend.needs_startup_check(device):
-        return {}
     faults = _remembered(backend, device, variants)
     if unchecked := [variant.name for variant in variants if variant.name not in faults]:
         logger.info("Checking %d %s kernels on %s, once", len(unchecked), backend.name, device)
@@ -39,11 +38,9 @@ def startup_faults(
     return {name: f"{name} {fault}" for name, fault in faults.items() if fault}
 
 
-def known_faults(
-    backend: Backend, device: torch.device, variants: Sequence[Variant]
-) -> dict[str, str]:
+def known_faults(backend: Backend, device: torch.device, variants: Variants) -> dict[str, str]:
     """The same from earlier checks alone."""
-    faults = _remembered(backend, device, variants) if backend.needs_startup_check(device) else {}
+    faults = _remembered(backend, device, variants)
     return {name: f"{name} {fault}" for name, fault in faults.items() if fault}
 
 
@@ -62,10 +59,10 @@ def remember(backend: Backend, device: torch.device, verdicts: Sequence[Verdict]
 
 def _check(backend: Backend, device: torch.device, names: list[str]) -> list[Verdict]:
     try:
-        return list(check_isolated(backend, device, "short_cases", names))
+        return list(check_isolated(backend, device, "short", names))
     except CheckDidNotRun as cause:  # as on a card that takes one process, or is full
         logger.info("Checking them in this process, as a second one failed: %s", cause)
-        return list(check_here(backend, device, "short_cases", names))
+        return [check(Subject(backend, backend.variant(device, n), device), "short") for n in names]
 
 
 def _describe(verdict: Verdict) -> str | None:
@@ -74,8 +71,10 @@ def _describe(verdict: Verdict) -> str | None:
 
 
 def _remembered(
-    backend: Backend, device: torch.device, variants: Sequence[Variant]
+    backend: Backend, device: torch.device, variants: Variants
 ) -> dict[str, str | None]:
+    if not backend.needs_startup_check(device):
+        return dict.fromkeys(variant.name for variant in variants)
     folder, faults = cache_folder(backend, device), {}
     for variant in variants:
         with suppress(OSError, ValueError):

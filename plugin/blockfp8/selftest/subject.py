@@ -1,6 +1,6 @@
 """What the checks of every op have in common."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from itertools import product
 from typing import Any, NamedTuple
@@ -11,9 +11,9 @@ from torch.nn.functional import pad
 
 from blockfp8.backends.base import Backend, Packed
 from blockfp8.backends.variants import Gemm, Launch, Operands, Variant, sm_count
-from blockfp8.formats import Quantized, fp8
+from blockfp8.formats import Quantized
 from blockfp8.formats.base import ActivationFormat
-from blockfp8.formats.fp8 import FP8, Block, FP8Tensor
+from blockfp8.formats.fp8 import GROUP, ceil_div
 
 # The most that ‖got - want‖ / ‖want‖ may be in a row of one product, against float64.
 TOLERANCE = {torch.bfloat16: 6e-3, torch.float16: 1e-3, torch.float32: 1e-5}
@@ -55,7 +55,7 @@ class Subject(NamedTuple):
     def launches(self, operands: Operands, weight: Packed, tokens: int) -> list[Launch]:
         """The one that its cost model prefers, and then the one that divides the work furthest."""
         gemm = Gemm.of(operands, weight.codes.shape, tokens)
-        every = list(self.variant.launches(gemm, self.sm_count))
+        every = list(self.variant.launches(gemm, sm_count(self.device)))
         best, furthest = min(every, key=lambda one: one.cost), max(every, key=lambda one: one[3:])
         return list(dict.fromkeys([best, furthest]))
 
@@ -80,10 +80,6 @@ class Subject(NamedTuple):
 
         return replay
 
-    @property
-    def sm_count(self) -> int:
-        return sm_count(self.device)
-
     def pack(self, weight: Quantized) -> Packed:
         return self.backend.arrange(Packed.of(weight).to(self.device))
 
@@ -91,30 +87,22 @@ class Subject(NamedTuple):
         return FP8_TENSOR_CORE_TOLERANCE if self.variant.uses_fp8_tensor_cores else TOLERANCE[dtype]
 
 
-def random_values(shape: tuple[int, ...], block: Block) -> Tensor:
-    """Blocks differ widely in size, so that a misplaced scale shows."""
-    sizes = 2 ** (4 * torch.rand(fp8.grid_shape(shape, block)) - 2)
-    return torch.randn(shape) * FP8Tensor(torch.ones(shape).to(FP8), sizes, block).dequantize()
+def random_input(tokens: int, columns: int, dtype: torch.dtype) -> Tensor:
+    """Groups differ widely in size, so that a misplaced scale shows."""
+    sizes = 2 ** (4 * torch.rand(tokens, ceil_div(columns, GROUP)) - 2)
+    return (torch.randn(tokens, columns) * sizes.repeat_interleave(GROUP, 1)[:, :columns]).to(dtype)
 
 
-def random_weight(shape: tuple[int, ...], operands: Operands, size: float = 1.0) -> Quantized:
-    format, block = operands.weight
-    return format.random(shape, block, size)
-
-
-def rounded_inputs(x: Tensor, columns: int, format: ActivationFormat) -> Tensor:
+def rounded(x: Tensor, columns: int, format: ActivationFormat) -> Tensor:
     """As a weight of so many `columns` multiplies them, in float64."""
     values, scales = format.quantize(pad(x, (0, columns - x.shape[1] + -columns % format.columns)))
     return (values.double() * scales.repeat_interleave(format.group, dim=1))[:, :columns]
 
 
-def row_errors(got: Tensor, want: Tensor) -> Tensor:
-    """`got` may have columns of padding."""
-    difference = got.cpu()[:, : want.shape[1]].double() - want
-    return difference.norm(dim=1) / want.norm(dim=1).clamp(min=1e-30)
-
-
-def within(error: Tensor, limit: float) -> float:
-    if not error <= limit:  # also when it is NaN
+def error_within(results: Iterable[Tensor], want: Tensor, limit: float, rank: float = 1) -> float:
+    """Of the worst row, or of the one at that `rank` from 0 to 1. Results may have padding."""
+    got = torch.stack([each.cpu()[:, : want.shape[1]].double() for each in results])
+    errors = (got - want).norm(dim=2) / want.norm(dim=1).clamp(min=1e-30)
+    if not (error := float(errors.amax(dim=0).quantile(rank))) <= limit:  # also when it is NaN
         raise Fault(f"the error is {error:.1e}, over the limit of {limit:.0e}")
-    return float(error)
+    return error

@@ -115,49 +115,6 @@ def quantize_kernel(
 
 
 @triton.jit
-def multiply_fp8_groups(
-    codes: tl.tensor,
-    scales: tl.tensor,
-    weight: tl.tensor,
-    weight_scales: tl.tensor,
-    scale_step: tl.tensor,
-    first_group: tl.tensor,
-    group_count: tl.tensor,
-    pitch: tl.tensor,
-    total: tl.tensor,
-    PER_CHANNEL: tl.constexpr,
-    DECODE: tl.constexpr,
-    SWAP: tl.constexpr,
-) -> tl.tensor:
-    """Adds some groups to `total`. The pointers are at the start of their rows."""
-    column = first_group * GROUP + tl.arange(0, GROUP)
-    a_codes, b_codes = codes[:, None] + column[None, :], weight[:, None] + column[None, :]
-    scales += first_group * pitch
-    for step in range(group_count):
-        a, b = tl.load(a_codes), tl.load(b_codes)
-        if a.dtype.is_floating():  # a weight-only layer. Each such type holds every code.
-            b = as_operand(b, DECODE=True).to(a.dtype)
-        else:
-            a, b = as_operand(a, DECODE), as_operand(b, DECODE)
-        token_scale = tl.load(scales)
-        # Indexed, since Triton 3.6 cannot carry a scalar pointer round a loop on AMD.
-        weight_scale = tl.load(weight_scales + (first_group + step) * scale_step)
-        if PER_CHANNEL:
-            scale = token_scale[:, None] * weight_scale[None, :]
-        else:
-            scale = (token_scale * weight_scale)[:, None]
-        # Else Triton would round float32 operands to TF32.
-        if SWAP:
-            total += tl.dot(b, a.T, input_precision="ieee") * scale.T
-        else:
-            total += tl.dot(a, b.T, input_precision="ieee") * scale
-        a_codes += GROUP
-        b_codes += GROUP
-        scales += pitch
-    return total
-
-
-@triton.jit
 def row_bytes(depth: tl.tensor, Q3K: tl.constexpr) -> tl.tensor:
     return depth // COLUMNS * CODE_BYTES if Q3K else depth
 
@@ -202,20 +159,30 @@ def multiply_tile(
         )
     else:
         scale_step = (scale_columns > 1).to(tl.int32)
-        total = multiply_fp8_groups(
-            codes,
-            scales,
-            weight,
-            weight_scales,
-            scale_step,
-            first_group,
-            group_count,
-            pitch,
-            total,
-            PER_CHANNEL,
-            DECODE,
-            SWAP,
-        )
+        column = first_group * GROUP + tl.arange(0, GROUP)
+        a_codes, b_codes = codes[:, None] + column[None, :], weight[:, None] + column[None, :]
+        scales += first_group * pitch
+        for step in range(group_count):
+            a, b = tl.load(a_codes), tl.load(b_codes)
+            if a.dtype.is_floating():  # a weight-only layer. Each such type holds every code.
+                b = as_operand(b, DECODE=True).to(a.dtype)
+            else:
+                a, b = as_operand(a, DECODE), as_operand(b, DECODE)
+            token_scale = tl.load(scales)
+            # Indexed, since Triton 3.6 cannot carry a scalar pointer round a loop on AMD.
+            weight_scale = tl.load(weight_scales + (first_group + step) * scale_step)
+            if PER_CHANNEL:
+                scale = token_scale[:, None] * weight_scale[None, :]
+            else:
+                scale = (token_scale * weight_scale)[:, None]
+            # Else Triton would round float32 operands to TF32.
+            if SWAP:
+                total += tl.dot(b, a.T, input_precision="ieee") * scale.T
+            else:
+                total += tl.dot(a, b.T, input_precision="ieee") * scale
+            a_codes += GROUP
+            b_codes += GROUP
+            scales += pitch
     if SWAP:
         total = total.T
     return total

@@ -54,11 +54,8 @@ def convert_rows_kernel(
 def quantize_rows(x: Tensor, pow2: bool) -> tuple[Tensor, Tensor]:
     if not (x.numel() and x.is_contiguous()):
         raise RuntimeError("x must be contiguous, and not empty")
-    rows, columns = x.shape
-    codes, scales = (
-        torch.empty_like(x, dtype=torch.uint8),
-        x.new_empty((rows, 1), dtype=torch.float32),
-    )
+    (rows, columns), codes = x.shape, torch.empty_like(x, dtype=torch.uint8)
+    scales = x.new_empty((rows, 1), dtype=torch.float32)
     shares = min(ceil_div(columns, TILE.value), ceil_div(MAX_SHARES.value, rows))
     maxima = x.new_empty(rows * shares, dtype=torch.int32)
     with torch.cuda.device_of(x):

@@ -13,7 +13,11 @@ enum class Activation { kSilu, kGelu, kGeluTanh };
 BLOCKFP8_HOST_DEVICE float activate(Activation activation, float x) {
   switch (activation) {
     case Activation::kSilu:
+#ifdef __CUDA_ARCH__
+      return __fdividef(x, 1.0f + expf(-x));  // within two units of the last place
+#else
       return x / (1.0f + expf(-x));
+#endif
     case Activation::kGelu:
       return 0.5f * x * (1.0f + erff(x * 0.70710678f));
     default:
@@ -40,7 +44,7 @@ struct ExpertsProblemOf {
   BLOCKFP8_HOST_DEVICE int64_t routes() const { return tokens * top_k; }
   BLOCKFP8_HOST_DEVICE bool is_expert(int32_t id) const { return 0 <= id && id < experts; }
 
-  // What a route with no expert adds. A GPU cannot raise an error, so a bad id spoils its token.
+  // What a route with no expert adds. A bad id spoils its token, as it must on a GPU.
   BLOCKFP8_HOST_DEVICE float without_expert(int64_t route) const {
     return ids[route] == kSkipped ? 0.0f : NAN;
   }

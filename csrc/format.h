@@ -1,6 +1,7 @@
 // The constants and scale rule of plugin/blockfp8/formats/fp8.py, for host and device code.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 #include <cstring>
 
@@ -39,6 +40,12 @@ BLOCKFP8_HOST_DEVICE float scale_for(int32_t amax_bits, bool pow2) {
   const float scale = (amax < kMinAmax ? kMinAmax : amax) / kMaxValue;
   if (!pow2 || scale != scale) return scale;
   return bit_cast<float>((bit_cast<uint32_t>(scale) + 0x007fffffu) & 0x7f800000u);
+}
+
+// x / scale, for a GPU, where a division is slow. The remainder is negated to keep a zero's sign.
+BLOCKFP8_HOST_DEVICE float quotient(float x, float scale, float reciprocal) {
+  const float estimate = x * reciprocal;
+  return fmaf(-fmaf(estimate, scale, -x), reciprocal, estimate);
 }
 
 // What a quantizer is asked to do. Column c of `x` becomes column `lead + c` of `codes`; the

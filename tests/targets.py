@@ -47,11 +47,11 @@ def pack_on(backend, device, weight):
     return backend.arrange(Packed.of(weight).to(device))
 
 
-def launches(variant, x, packed, activations=None, routes=1):
+def launches(variant, x, packed, activations=None, routes=1, is_gated=False):
     """Every way in which a variant can multiply these, the one that it prefers first."""
     activations = activations or packed.encoding.format.activations()
     operands = Operands(packed.encoding, activations, x.dtype)
-    gemm = Gemm.of(operands, packed.codes.shape, len(x), routes)
+    gemm = Gemm.of(operands, packed.codes.shape, max(1, len(x)), routes)._replace(is_gated=is_gated)
     return sorted(variant.launches(gemm, sm_count(x.device)), key=lambda launch: launch.cost)
 
 

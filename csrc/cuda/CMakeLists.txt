@@ -1,30 +1,40 @@
-add_torch_library(cuda bindings.cpp quantize.cu quantize_rows.cu experts_steps.cu)
+add_torch_library(cuda bindings.cpp combine.cu quantize.cu quantize_rows.cu builder/bindings.cpp
+  builder/steps.cu)
 compile_for(cuda ${BLOCKFP8_ARCHITECTURES})
 list(JOIN BLOCKFP8_ARCHITECTURES "," built)
 target_compile_definitions(cuda PRIVATE USE_CUDA)
-set_source_files_properties(bindings.cpp PROPERTIES COMPILE_DEFINITIONS BLOCKFP8_BUILT_SMS=${built})
+set_source_files_properties(builder/bindings.cpp PROPERTIES
+  COMPILE_DEFINITIONS BLOCKFP8_BUILT_SMS=${built})
 target_include_directories(cuda SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 target_link_libraries(cuda PRIVATE torch_cuda)
 
-# One translation unit for each kernel, so that they build side by side, each for its own GPUs.
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS gemm_table.h)
-file(STRINGS gemm_table.h rows REGEX "^ +{kSm")
+function(add_kernels name sm)
+  add_library(${name} OBJECT ${ARGN})
+  compile_for(${name} ${sm})
+  target_link_libraries(${name} PRIVATE cutlass)
+  target_link_libraries(cuda PRIVATE ${name})
+endfunction()
+
+if(90 IN_LIST BLOCKFP8_ARCHITECTURES)
+  target_sources(cuda PRIVATE hopper/bindings.cpp)
+  add_kernels(hopper 90 hopper/narrow.cu hopper/wide.cu hopper/sort.cu)
+endif()
+
+# One translation unit for each builder kernel, so that they build side by side.
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS builder/table.h)
+file(STRINGS builder/table.h rows REGEX "^ +{kSm")
 set(index 0)
 foreach(row IN LISTS rows)
   string(REGEX MATCH "kSm([0-9]+), +k([A-Za-z]+)" _ "${row}")
   set(sm ${CMAKE_MATCH_1})
   string(TOLOWER ${CMAKE_MATCH_2} work)
   if(sm IN_LIST BLOCKFP8_ARCHITECTURES)
-    add_library(gemm_${index} OBJECT ${work}.cu)
-    compile_for(gemm_${index} ${sm})
+    add_kernels(gemm_${index} ${sm} builder/${work}.cu)
     target_compile_definitions(gemm_${index} PRIVATE BLOCKFP8_GEMM_INDEX=${index})
     # This compiles in the waits that make it safe to start a GEMM while its quantizer still runs.
-    # CUTLASS 4.2's stream-K does not compile with it.
-    if(sm EQUAL 90 AND NOT row MATCHES kStreamK)
-      target_compile_definitions(gemm_${index} PRIVATE CUTLASS_ENABLE_GDC_FOR_SM90)
+    if(work STREQUAL dense AND sm LESS 120)
+      target_compile_definitions(gemm_${index} PRIVATE CUTLASS_ENABLE_GDC_FOR_SM${sm})
     endif()
-    target_link_libraries(gemm_${index} PRIVATE cutlass)
-    target_link_libraries(cuda PRIVATE gemm_${index})
   endif()
   math(EXPR index "${index} + 1")
 endforeach()

@@ -3,31 +3,55 @@
 
 #include <cuda_runtime_api.h>
 
-#include <functional>
+#include <cstdlib>
 #include <stdexcept>
 #include <string>
+#include <string_view>
 
 #include "experts.h"
 
 namespace blockfp8::cuda {
 
-// out = activations @ weight^T. CUTLASS's extents are 32-bit and its offsets 64-bit.
-struct GemmProblem {
-  const uint8_t* codes;        // [tokens, depth]
-  const float* scales;         // [depth / kGroup, scale_pitch(tokens)]
-  const uint8_t* weight;       // [features, depth]
-  const float* weight_scales;  // [ceil(features / kGroup), depth / kGroup]
-  void* out;                   // [tokens, features], bfloat16
-  int tokens, features, depth;
-};
+// The dtype of activations that are not quantized, and of results.
+enum class Real { kBFloat16, kFloat16 };
 
 struct Device {
   int index, sm_count;
   cudaStream_t stream;
 };
 
-// Gives scratch memory that lasts until the launched kernels have run.
-using Allocate = std::function<void*(int64_t bytes)>;
+// A route is one of a token's choices of expert.
+struct Routes {
+  const int32_t* ids;         // [count]
+  const int32_t* expert_map;  // [global_experts]: this rank's expert for each id, or -1. Or null.
+  int count, top_k, experts, global_experts;
+
+  // This rank's expert, kSkipped, or some other number for an id that is no expert's.
+  BLOCKFP8_HOST_DEVICE int expert_of(int64_t route) const {
+    const int id = ids[route];
+    if (!expert_map || id < 0) return id;
+    return id < global_experts ? expert_map[id] : experts;
+  }
+  BLOCKFP8_HOST_DEVICE bool is_here(int expert) const { return 0 <= expert && expert < experts; }
+};
+
+// out[token] = the sum over its routes, in their order, of weight * products[row].
+struct CombineProblem {
+  const uint16_t* products;  // [routes, features]
+  const int32_t* rows;       // of each route; null if that is the route's own number
+  Routes routes;
+  const float* weights;  // [routes]
+  int64_t features;
+  Real real;
+  uint16_t* out;
+};
+
+// Whether a kernel may start while the one before it on the stream still runs.
+inline bool uses_dependent_launch() {
+  static const char* setting = std::getenv("BLOCKFP8_DEPENDENT_LAUNCH");
+  static const bool uses = !setting || std::string_view(setting) != "0";
+  return uses;
+}
 
 inline void check_launch(const char* kernel, cudaError_t error) {
   if (error == cudaSuccess) return;
@@ -35,13 +59,8 @@ inline void check_launch(const char* kernel, cudaError_t error) {
                            " kernel did not launch: " + cudaGetErrorString(error));
 }
 
-// These throw if a launch fails. `kIndex` is a row of the table in gemm_table.h.
-void launch_quantize(const QuantizeProblem& problem, cudaStream_t stream);
-// If our quantizer is the kernel before it on the stream, the GEMM may start while that runs.
-template <int kIndex>
-void launch_gemm(const GemmProblem& problem, const Device& device, const Allocate& allocate,
-                 bool follows_quantizer);
-template <int kIndex>
-void launch_experts(const ExpertsProblem& problem, const Device& device, const Allocate& allocate);
+// These throw if a launch fails.
+void launch_quantize(const QuantizeProblem& problem, Real real, cudaStream_t stream);
+void launch_combine(const CombineProblem& problem, cudaStream_t stream);
 
 }  // namespace blockfp8::cuda

@@ -1,4 +1,5 @@
-#include "cuda/quantize_rows.cuh"
+#include "cuda/quantize_rows.h"
+#include "cuda/slices.cuh"
 
 namespace blockfp8::cuda {
 namespace {
@@ -13,14 +14,46 @@ __device__ int32_t block_max(int32_t value) {
   return value;
 }
 
-__global__ void __launch_bounds__(kRowThreads) find_maxima(const RowsProblem problem) {
-  const int32_t amax = block_max(RowThread(problem, blockIdx.x, threadIdx.x).amax_of_columns());
-  if (threadIdx.x == 0) problem.maxima[blockIdx.x] = amax;
+// Calls `visit(column, slice)` on this thread's slices of its block's row.
+template <class Visit>
+__device__ void for_each_slice(const RowsProblem& p, Visit visit) {
+  const int64_t row = blockIdx.x / p.shares, share = blockIdx.x % p.shares;
+  for (int64_t column = (share * kRowThreads + threadIdx.x) * kSliceColumns; column < p.columns;
+       column += p.shares * kRowThreads * kSliceColumns) {
+    WideSlice slice;
+    slice.load(p.x + row * p.columns, column, p.columns, /*stride=*/1, p.real);
+    visit(column, slice);
+  }
 }
 
-__global__ void __launch_bounds__(kRowThreads) convert_rows(const RowsProblem problem) {
-  const RowThread thread(problem, blockIdx.x, threadIdx.x);
-  thread.convert(block_max(thread.amax_of_shares()));
+__global__ void __launch_bounds__(kRowThreads) find_maxima(const RowsProblem p) {
+  int32_t amax = 0;
+  for_each_slice(p, [&](int64_t, const WideSlice& slice) { amax = max(amax, slice.amax_bits()); });
+  amax = block_max(amax);
+  if (threadIdx.x == 0) p.maxima[blockIdx.x] = amax;
+}
+
+__global__ void __launch_bounds__(kRowThreads) convert_rows(const RowsProblem p) {
+  const int64_t row = blockIdx.x / p.shares;
+  int32_t amax = 0;
+  for (int64_t share = threadIdx.x; share < p.shares; share += kRowThreads) {
+    amax = max(amax, p.maxima[row * p.shares + share]);
+  }
+  const float scale = scale_for(block_max(amax), p.pow2);
+  if (blockIdx.x % p.shares == 0 && threadIdx.x == 0) p.scales[row] = scale;
+
+  for_each_slice(p, [&](int64_t column, const WideSlice& slice) {
+    const WideSlice::Codes codes = slice.encode(scale);
+    uint8_t* target = p.codes + row * p.columns + column;
+    if (column + kSliceColumns <= p.columns && reinterpret_cast<uintptr_t>(target) % 16 == 0) {
+      *reinterpret_cast<WideSlice::Codes*>(target) = codes;
+      return;
+    }
+#pragma unroll
+    for (int i = 0; i < kSliceColumns; ++i) {
+      if (column + i < p.columns) target[i] = codes.at[i / 4] >> i % 4 * 8;
+    }
+  });
 }
 
 }  // namespace

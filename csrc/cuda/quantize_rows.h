@@ -12,8 +12,9 @@ constexpr int kRowThreads = 256;
 // A row is shared among thread blocks, each of which leaves its maximum for the second kernel.
 // So nothing is zeroed beforehand, and nothing waits for the host.
 struct RowsProblem {
-  const uint16_t* x;  // [rows, columns], bfloat16
+  const uint16_t* x;  // [rows, columns]
   int64_t rows, columns, shares;
+  Real real;
   bool pow2;
   int32_t* maxima;  // [rows, shares], scratch
   uint8_t* codes;   // [rows, columns]

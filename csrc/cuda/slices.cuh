@@ -1,106 +1,143 @@
-// How every quantizing kernel works: a thread takes a slice of a row, and eight of them a group.
-// A `Job` says where values come from and where codes go:
-//
-//   count()                      how many slices there are
-//   load(index, slice)           false if that slice's whole group is to be left out
-//   store(index, codes, scale)
+// A slice is one thread's columns of a row. Neighbouring lanes hold the other slices of its group.
 #pragma once
 
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
 #include <cuda_fp8.h>
+
+#include <cfloat>
 
 #include "cuda/launch.h"
 
 namespace blockfp8::cuda {
 
-constexpr int kSliceColumns = 16;  // two 16-byte loads and one 16-byte store
-constexpr int kSlicesPerGroup = kGroup / kSliceColumns;
-
-// Slices are numbered along the rows.
-struct SlicePlace {
-  int64_t row, column;
-
-  BLOCKFP8_HOST_DEVICE SlicePlace(int64_t index, int64_t groups)
-      : row(index / (groups * kSlicesPerGroup)),
-        column(index * kSliceColumns - row * groups * kGroup) {}
-  BLOCKFP8_HOST_DEVICE int64_t group() const { return column / kGroup; }
-  BLOCKFP8_HOST_DEVICE bool starts_group() const { return column % kGroup == 0; }
+// Moves in as few loads or stores as can be.
+template <int kCount>
+struct alignas(kCount < 4 ? 4 * kCount : 16) Words {
+  uint32_t at[kCount];
 };
 
-// Eight bfloat16.
-BLOCKFP8_HOST_DEVICE void widen(uint4 packed, float* values) {
-  const uint32_t pairs[] = {packed.x, packed.y, packed.z, packed.w};
-  for (int i = 0; i < 4; ++i) {
-    values[2 * i] = bit_cast<float>(pairs[i] << 16);
-    values[2 * i + 1] = bit_cast<float>(pairs[i] & 0xffff0000u);
-  }
+// Two values, rounded to 16 bits each.
+__device__ __forceinline__ uint32_t pack(float low, float high, Real real) {
+  return real == Real::kFloat16 ? bit_cast<uint32_t>(__floats2half2_rn(low, high))
+                                : bit_cast<uint32_t>(__floats2bfloat162_rn(low, high));
 }
 
+template <int kColumns>
 struct Slice {
-  float values[kSliceColumns];
+  static constexpr int kPerGroup = kGroup / kColumns;
+  using Reals = Words<kColumns / 2>;
+  using Codes = Words<kColumns / 4>;
 
-  // From bfloat16. Whatever lies outside the row's `columns` is zero.
-  BLOCKFP8_HOST_DEVICE void load(const uint16_t* row, int64_t first, int64_t columns,
-                                 int64_t stride) {
-    const uint16_t* source = row + first * stride;
-    const bool whole = first >= 0 && first + kSliceColumns <= columns;
-    if (whole && stride == 1 && reinterpret_cast<uintptr_t>(source) % 16 == 0) {
-      widen(reinterpret_cast<const uint4*>(source)[0], values);
-      widen(reinterpret_cast<const uint4*>(source)[1], values + 8);
-    } else {
-      for (int i = 0; i < kSliceColumns; ++i) {
-        const bool inside = first + i >= 0 && first + i < columns;
-        values[i] = inside ? bit_cast<float>(uint32_t{source[i * stride]} << 16) : 0.0f;
-      }
+  float values[kColumns];
+
+  __device__ void widen(const Reals reals, Real real) {
+#pragma unroll
+    for (int i = 0; i < kColumns / 2; ++i) {
+      const uint32_t word = reals.at[i];
+      const float2 pair = real == Real::kFloat16 ? __half22float2(bit_cast<__half2>(word))
+                                                 : float2{bit_cast<float>(word << 16),
+                                                          bit_cast<float>(word & ~0xffffu)};
+      values[2 * i] = pair.x;
+      values[2 * i + 1] = pair.y;
     }
   }
 
-  BLOCKFP8_HOST_DEVICE int32_t amax_bits() const {
+  __device__ Reals narrow(Real real) const {
+    Reals reals;
+#pragma unroll
+    for (int i = 0; i < kColumns / 2; ++i)
+      reals.at[i] = pack(values[2 * i], values[2 * i + 1], real);
+    return reals;
+  }
+
+  // Whatever lies outside the row's `columns` is zero.
+  __device__ void load(const uint16_t* row, int64_t first, int64_t columns, int64_t stride,
+                       Real real) {
+    const uint16_t* source = row + first * stride;
+    const bool is_whole = first >= 0 && first + kColumns <= columns;
+    Reals reals{};
+    if (is_whole && stride == 1 && reinterpret_cast<uintptr_t>(source) % alignof(Reals) == 0) {
+      reals = *reinterpret_cast<const Reals*>(source);
+    } else {
+#pragma unroll
+      for (int i = 0; i < kColumns; ++i, source += stride) {
+        if (first + i >= 0 && first + i < columns)
+          reals.at[i / 2] |= uint32_t{*source} << i % 2 * 16;
+      }
+    }
+    widen(reals, real);
+  }
+
+  // From the gate's values to activation(gate) * up.
+  __device__ void gate(Activation activation, const Slice& up) {
+    const auto apply = [&](Activation constant) {
+#pragma unroll
+      for (int i = 0; i < kColumns; ++i) values[i] = activate(constant, values[i]) * up.values[i];
+    };
+    if (activation == Activation::kSilu) {
+      apply(Activation::kSilu);
+    } else if (activation == Activation::kGelu) {
+      apply(Activation::kGelu);
+    } else {
+      apply(Activation::kGeluTanh);
+    }
+  }
+
+  __device__ int32_t amax_bits() const {
     int32_t amax = 0;
+#pragma unroll
     for (const float value : values) amax = max(amax, magnitude_bits(value));
     return amax;
   }
 
-  BLOCKFP8_HOST_DEVICE uint4 encode(float scale) const {
+  // A group's lanes call this together. The rest of their warp need not.
+  __device__ float group_scale(bool pow2) const {
+    const unsigned lanes = ~0u >> (32 - kPerGroup) << (threadIdx.x % 32 / kPerGroup * kPerGroup);
+    int32_t amax = amax_bits();
+#pragma unroll
+    for (int distance = 1; distance < kPerGroup; distance *= 2) {
+      amax = max(amax, __shfl_xor_sync(lanes, amax, distance));
+    }
+    return scale_for(amax, pow2);
+  }
+
+  __device__ Codes encode(float scale) const {
+    // Under an infinite scale, finite values must still give zero.
+    const float reciprocal = __frcp_rn(scale), finite_scale = fminf(scale, FLT_MAX);
+    const auto divide = [&](float x) { return quotient(x, finite_scale, reciprocal); };
     const auto pair = [&](int i) -> uint32_t {
-      return __nv_cvt_float2_to_fp8x2({values[i] / scale, values[i + 1] / scale}, __NV_SATFINITE,
+      return __nv_cvt_float2_to_fp8x2({divide(values[i]), divide(values[i + 1])}, __NV_SATFINITE,
                                       __NV_E4M3);
     };
-    const auto four = [&](int i) { return pair(i) | pair(i + 2) << 16; };
-    return {four(0), four(4), four(8), four(12)};
+    Codes codes;
+#pragma unroll
+    for (int i = 0; i < kColumns / 4; ++i) codes.at[i] = pair(4 * i) | pair(4 * i + 2) << 16;
+    return codes;
   }
 };
 
-constexpr int kSliceThreads = 128;
+// Two 16-byte loads give one 16-byte store.
+constexpr int kSliceColumns = 16;
+using WideSlice = Slice<kSliceColumns>;
 
-template <class Job>
-__global__ void __launch_bounds__(kSliceThreads) quantize_slices(const Job job) {
-  // In this order: a GEMM that starts now may then read all that earlier kernels wrote.
-  cudaGridDependencySynchronize();
-  cudaTriggerProgrammaticLaunchCompletion();
+// Where a slice lies, in a kernel that has a thread for each. They are numbered along the rows.
+struct SlicePlace {
+  static constexpr int kThreads = 128;
 
-  const int64_t index = int64_t{blockIdx.x} * kSliceThreads + threadIdx.x;
-  Slice slice;
-  if (index >= job.count() || !job.load(index, slice)) return;
+  int64_t row, column;
 
-  // A group's threads leave together, but a warp's need not.
-  const unsigned group_lanes = 0xffu << (threadIdx.x % 32 / kSlicesPerGroup * kSlicesPerGroup);
-  int32_t amax = slice.amax_bits();
-  for (int distance = 1; distance < kSlicesPerGroup; distance *= 2) {
-    amax = max(amax, __shfl_xor_sync(group_lanes, amax, distance));
+  __device__ explicit SlicePlace(int64_t groups) {
+    const int64_t index = int64_t{blockIdx.x} * kThreads + threadIdx.x;
+    row = index / (groups * WideSlice::kPerGroup);
+    column = index * kSliceColumns - row * groups * kGroup;
   }
-  const float scale = scale_for(amax, job.problem.pow2);
-  job.store(index, slice.encode(scale), scale);
-}
 
-template <class Job>
-void launch_slices(const Job& job, cudaStream_t stream) {
-  if (job.count() == 0) return;
-  cudaLaunchAttribute start_early{};
-  start_early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  start_early.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{
-      dim3(ceil_div(job.count(), kSliceThreads)), dim3(kSliceThreads), 0, stream, &start_early, 1};
-  check_launch("quantizer", cudaLaunchKernelEx(&config, quantize_slices<Job>, job));
-}
+  static int64_t blocks(int64_t rows, int64_t groups) {
+    return ceil_div(rows * groups * WideSlice::kPerGroup, kThreads);
+  }
+  __device__ int64_t group() const { return column / kGroup; }
+  __device__ bool starts_group() const { return column % kGroup == 0; }
+};
 
 }  // namespace blockfp8::cuda

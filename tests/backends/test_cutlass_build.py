@@ -2,21 +2,25 @@
 
 import re
 import subprocess
+from functools import cache
 from pathlib import Path
 
 import pytest
 import triton
 
 from blockfp8._native import library_path
-from tests.paths import ROOT
+from blockfp8.backends.cutlass.variants import hopper_variants
+from blockfp8.backends.variants import Work
+from tests.paths import NATIVE_TEST_BUILD, ROOT
 
 pytestmark = pytest.mark.slow  # they need `make cuda`
 
 TOOLS = Path(triton.__file__).parent / "backends/nvidia/bin"
 FP8_INSTRUCTIONS = {"90": r"QGMMA\S*E4M3\.E4M3", "100": r"UTCQMMA", "120": r"\bQMMA\S*E4M3\.E4M3"}
-ROWS = re.findall(r"^ +\{kSm(\d+), +k(\w+)", (ROOT / "csrc/cuda/gemm_table.h").read_text(), re.M)
+ROWS = re.findall(r"^ +\{kSm(\d+), +k(\w+)", (ROOT / "csrc/cuda/builder/table.h").read_text(), re.M)
 
 
+@cache
 def dump(*options):
     command = [TOOLS / "cuobjdump", *options, library_path("cuda")]
     return subprocess.check_output(command, text=True, env={"PATH": str(TOOLS)})
@@ -39,11 +43,60 @@ def test_each_row_is_one_kernel_on_its_architectures_fp8_tensor_cores():
     assert sorted(found) == sorted(ROWS)
 
 
+def test_hoppers_own_kernels_keep_products_in_flight_and_rewrite_no_tensor_map():
+    own = {
+        name: code
+        for _, name, code in kernels(dump("--dump-sass"))
+        if re.search("(narrow|wide)_gemm", name)
+    }
+    assert len(own) == sum(variant.work is Work.LINEAR for variant in hopper_variants())
+    for name, code in own.items():
+        # Where ptxas serialises them, every product ends a batch, and not each fourth.
+        ends_batch = ["gsb0" in line for line in re.findall(r"QGMMA\S*E4M3\.E4M3.*", code)]
+        assert ends_batch and ends_batch == [False, False, False, True] * (len(ends_batch) // 4), (
+            name
+        )
+        assert "ACQBULK" in code and "UTMALDG" in code, name
+        assert ("USETMAXREG" in code) == ("wide" in name), name
+
+    ptx = dict(re.findall(r"\.entry (\w+)(.*?)(?=\.entry |\Z)", dump("--dump-ptx"), re.S))
+    rewriting = {name for name, code in ptx.items() if "tensormap.replace" in code}
+    assert own.keys() <= ptx.keys() - rewriting
+    assert rewriting, "the builder's grouped kernels do"
+
+
+def test_a_quantizer_divides_once_for_a_group():
+    quantizers = "quantize_groups|scatter_tokens|activate_slots|convert_rows|wide_gemmILi256"
+    found = [
+        code.count("FCHK")
+        for _, name, code in kernels(dump("--dump-sass"))
+        if re.search(quantizers, name)
+    ]
+    assert found and max(found) == 1
+
+
+def test_its_other_divisions_are_exact():
+    output = subprocess.check_output([NATIVE_TEST_BUILD / "division"], text=True)
+    corrected, uncorrected = map(int, output.split())
+    assert corrected == 0 < uncorrected
+
+
 def test_nothing_spills_and_each_architecture_has_the_quantizers():
     usage = list(kernels(dump("--dump-resource-usage")))
     for arch, name, resources in usage:
         assert "STACK:0 " in resources and "LOCAL:0 " in resources, (arch, name, resources)
-    for kernel in "QuantizeJob", "ScatterJob", "ActivateJob", "convert_rows", "combine_routes":
+        registers = int(re.search(r"REG:(\d+)", resources)[1])
+        if "wide_gemm" in name:  # with fewer, its warp groups could not trade them as they do
+            assert registers == 168
+        elif re.search("narrow_gemmILi(8|16|32)E", name):  # so that two share an SM
+            assert registers <= 80
+    for kernel in (
+        "quantize_groups",
+        "scatter_tokens",
+        "activate_slots",
+        "convert_rows",
+        "combine_routes",
+    ):
         assert {arch for arch, name, _ in usage if kernel in name} == FP8_INSTRUCTIONS.keys()
 
 

@@ -106,7 +106,7 @@ def test_nan_and_infinity_spoil_their_own_rows_only(backend, device, variant, po
 def test_opcheck(backend, device, tokens):
     x = oracle.uneven(tokens, 200, torch.bfloat16).to(device)
     packed = backend.pack(quantize(oracle.uneven(70, 203).to(device), (128, 128), False))
-    names = backend.name, packed.encoding.name, E4M3.name, x.dtype
+    names = backend.name, opaque.formats_of([Operands(packed.encoding, E4M3, x.dtype)]), x.dtype
     for rows in (x, None), backend.quantize(x, E4M3, 3)[:2]:
         torch.library.opcheck(opaque.linear_op, (*rows, *packed[:2], *names, 3))
 

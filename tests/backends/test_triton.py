@@ -29,7 +29,9 @@ POINTERS = {
     **dict.fromkeys(["codes", "weight"], "*u8"),
     **dict.fromkeys(["x", "out", "products"], "*bf16"),
     **dict.fromkeys(["scales", "weight_scales", "partials", "weights"], "*fp32"),
-    **dict.fromkeys(["ids", "sorted_routes", "first_slots", "maxima"], "*i32"),
+    **dict.fromkeys(
+        ["ids", "local_ids", "expert_map", "sorted_routes", "first_slots", "maxima"], "*i32"
+    ),
 }
 NAMED = {variant.name: variant for variant in VARIANTS}
 each_target = pytest.mark.parametrize("name", TARGETS)

@@ -89,6 +89,6 @@ def test_sound_variants_are_reported_when_the_chosen_one_is_excluded():
 
 
 def test_a_variant_that_beats_the_choice_is_marked():
-    row = Measurement("", 1, "", 9, 0, 0, 0, 6, 0, 0, {}, {}, {"narrow": 6, "stream-k": 4}, {})
-    assert bench_command._faster_variant(row, noise=1.03) == "stream-k 1.50"
+    row = Measurement("", 1, "", 9, 0, 0, 0, 6, 0, 0, {}, {}, {"narrow": 6, "wide": 4}, {})
+    assert bench_command._faster_variant(row, noise=1.03) == "wide 1.50"
     assert not bench_command._faster_variant(replace(row, gemm_seconds=4.1), noise=1.03)

@@ -28,7 +28,9 @@ def experts_of(backend, device, variant, weights, activation="silu", pow2=False)
 
     def run(x, ids, routing):
         rounding, top_k = FORMAT.activations(pow2), ids.shape[1]
-        best = tuple(launches(variant, x, each, rounding, top_k)[0] for each in packed)
+        best = tuple(
+            launches(variant, x, each, rounding, top_k, each is packed[0])[0] for each in packed
+        )
         routes, out = (
             Routes(ids.int(), layer.num_experts),
             x.new_empty(len(x), packed[1].codes.shape[1]),

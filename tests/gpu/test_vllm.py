@@ -2,7 +2,6 @@
 
 import re
 import sys
-from dataclasses import dataclass
 
 import pytest
 import torch
@@ -10,8 +9,6 @@ import torch
 import blockfp8
 from blockfp8.measure import vllm_peers
 from blockfp8.measure.timing import Effort
-from blockfp8.ops.choice import Chooser
-from blockfp8.ops.selection import BACKENDS
 from tests import oracle
 from tests.experts import batch, stacks, want
 from tests.serving.models import moe_model, save_fp8
@@ -75,25 +72,3 @@ def test_benchs_dense_peers_reach_its_kernels(peer, capfd):
         assert re.search(f"no PTX for this card of .*{peer.__name__}", capfd.readouterr().err)
     else:
         assert oracle.error(got, x.double() @ weight.dequantize().cpu().double().T) <= 0.04
-
-
-def test_its_warm_up_runs_equal_jobs_once_and_only_tritons():
-    from vllm.config import VllmConfig
-    from vllm.model_executor.warmup.jit_warmup import JitWarmupRegistry
-
-    from blockfp8.serving.warmup import register_warmup
-
-    @dataclass(frozen=True)
-    class Job:
-        rows: int
-        chooser: Chooser
-
-        def run(self):
-            ran.append(self.rows)
-
-    ran, choosers = [], {name: Chooser(each, None, (), []) for name, each in BACKENDS.items()}
-    with (registry := JitWarmupRegistry(VllmConfig())).activate():
-        for backend, rows in ("triton", 1), ("triton", 2), ("triton", 1), ("cutlass", 3):
-            register_warmup(Job(rows, choosers[backend]))
-    registry.warmup()
-    assert sorted(ran) == [1, 2]

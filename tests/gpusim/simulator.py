@@ -20,6 +20,10 @@ class Launch(NamedTuple):
     threads: str
     shared_bytes: str
     start: str
+    read: int
+    written: int
+    tile_bytes: int
+    multiplying_blocks: int
 
 
 def long(*values):
@@ -55,4 +59,5 @@ def assert_tests_pass(sm, *arguments, **options):
 
 
 def read_trace(file):
-    return [Launch(*line.split()) for line in file.read_text().splitlines()]
+    lines = map(str.split, file.read_text().splitlines())
+    return [Launch(*words[:5], *map(int, words[5:])) for words in lines]

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.gpusim.simulator import assert_passes, assert_tests_pass, long
+from tests.gpusim.simulator import assert_passes, assert_tests_pass, long, read_trace
 
 pytestmark = pytest.mark.slow  # they need `make cuda`
 
@@ -24,7 +24,11 @@ OF_EVERY_BACKEND = (
     + [long(*card, seed) for card in CARDS for seed in (10, 11, 12)],
 )
 def test_every_variant(sm, backend, seed):
-    files = "tests/gpu/test_variants.py", "tests/gpu/test_cutlass_ops.py"
+    files = (
+        "tests/gpu/test_variants.py",
+        "tests/gpu/test_cutlass_ops.py",
+        "tests/gpu/test_hopper.py",
+    )
     assert_tests_pass(sm, *files, "-k", backend, seed=seed)
 
 
@@ -57,3 +61,19 @@ def test_verify(sm, tmp_path):
     findings = json.loads(report.read_text())["findings"]
     passed = {each["backend"] for each in findings if each["status"] == "passed"}
     assert passed == {"triton", "cpu", "reference"} | ({"cutlass"} if sm >= 90 else set())
+
+
+@pytest.mark.parametrize("marker", ["not long", long("long")])
+def test_launches_and_bytes_on_an_h100(marker, tmp_path):
+    places = {"XDG_CACHE_HOME": tmp_path, "GPUSIM_TRACE": tmp_path / "trace"}
+    assert_tests_pass(90, "tests/gpusim/counted.py", "-m", marker, sms=132, **places)
+
+
+def test_dependent_launch_has_an_off_switch(tmp_path):
+    tests = "tests/gpu/test_variants.py", "-k", "a_graph and cutlass and (narrow-8x or builder)"
+    assert_tests_pass(90, *tests, GPUSIM_TRACE=tmp_path / "trace", BLOCKFP8_DEPENDENT_LAUNCH=0)
+    assert {launch.start for launch in read_trace(tmp_path / "trace")} == {"-"}
+
+
+def test_the_tuner(tmp_path):
+    assert_tests_pass(90, "tests/gpu/test_tuning.py", XDG_CACHE_HOME=tmp_path)

@@ -26,10 +26,10 @@ SIZES = (
 ATTENTION = "--attention-backend", "TRITON_ATTN"
 MLA = "--attention-config", '{"backend": "TRITON_MLA", "mla_prefill_backend": "CPU"}'
 SCORED = {"prompt_logprobs": 0, "return_token_ids": True}
-# Patterns for the names of the dense and the grouped kernels.
+# Patterns for the names of the GEMMs, and of the kernel that ends a layer of experts.
 GEMMS = {
-    "cutlass": ("^_ZN7cutlass(?!.*GroupProblemShape)", "GroupProblemShape"),
-    "triton": ("^gemm_kernel", "^grouped_gemm_kernel"),
+    "cutlass": ("^_ZN7cutlass|(narrow|wide)_gemm", "combine_routes"),
+    "triton": ("^(grouped_)?gemm_kernel", "^combine_kernel"),
 }
 CUTLASS_GEMM, TRITON_GEMM = GEMMS["cutlass"][0], GEMMS["triton"][0]
 # vLLM's MLA kernels take only the published sizes of a head.
@@ -133,7 +133,9 @@ def test_a_dense_model_compiled_and_in_graphs_after_a_start_on_dummy_weights(tmp
         post(server, "/collective_rpc", method="update_config", args=[real_weights])
         post(server, "/collective_rpc", method="reload_weights")
         assert_same_model(server, tmp_path)
+        assert "blockfp8: tuned 4 shapes of layer" in server.log
     with tiny(90, tmp_path, *ATTENTION) as server:
+        assert "blockfp8: tuned" not in server.log, "the timings were not kept"
         assert "8 linear layers on cutlass." in server.log
         assert "Directly load" in server.log, "the compile cache was not used"
         assert "Graph capturing finished" in server.log
@@ -173,9 +175,9 @@ def test_experts_with_nothing_of_ours_compiled_for_a_request(kind, sm, backend, 
     with tiny(sm, tmp_path, *flags, "--enforce-eager") as server:
         assert f"{linear} linear layers on {backend}, {moe} MoE layers on {backend}" in server.log
         at_start = compiled()
-        dense, grouped = GEMMS[backend]
-        launches = launches_of_a_step(server, tmp_path, dense, grouped)
-        assert launches == {dense: linear - folded, grouped: 2 * moe}
+        gemm, combine = GEMMS[backend]
+        launches = launches_of_a_step(server, tmp_path, gemm, combine)
+        assert launches == {gemm: linear - folded + 2 * moe, combine: moe}
         assert_same_model(server, tmp_path)
         assert compiled() == at_start and bool(at_start) == (backend == "triton")
     assert checked_backends(tmp_path) == [backend]

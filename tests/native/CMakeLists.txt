@@ -13,3 +13,7 @@ if(is_x86)
     -O1 -Wno-psabi "-D__builtin_cpu_supports(feature)=true")
   add_dependencies(test_libraries emulated_avx512)
 endif()
+
+add_executable(division division.cpp)
+target_compile_options(division PRIVATE -march=native -ffp-contract=off)
+add_dependencies(test_libraries division)

@@ -86,6 +86,7 @@ def test_a_bad_id_or_input_spoils_its_own_token_only(backend, device):
 def test_long_batches_run_in_chunks_that_fit_the_bound(backend, device, monkeypatch):
     weights = stacks(3, 128, 128, device)
     monkeypatch.setattr(experts_module, "SCRATCH_BYTES", 5 * 2 * (128 * 2 + 384 * 2))
+    monkeypatch.setattr(experts_module, "LEAST_GPU_CHUNK_TOKENS", 4)
     layer = blockfp8.Experts(*weights, backend.name)
     inputs = batch(21, 128, 2, 3, finest_dtype(backend), device)
     sizes, run = [], opaque.run_experts

@@ -65,3 +65,23 @@ def test_an_expert_map_leaves_other_ranks_routes_out(backend, device):
     routes = Routes(ids.int().to(device), EXPERTS, expert_map.to(device))
     run_experts(backend, call._replace(routes=routes))
     oracle.assert_experts_close(call.out, want(weights, call.x, local, call.weights))
+
+
+@each_backend
+@pytest.mark.parametrize("comes_quantized", [False, True])
+def test_masked_rows_with_their_counts_on_the_device(backend, device, comes_quantized):
+    weights, call = layer_and_call(backend, device)
+    counts, capacity = torch.tensor([11, 0, 1, 20]), 20
+    is_used = (torch.arange(capacity) < counts[:, None]).flatten()
+    x = oracle.uneven(EXPERTS * capacity, HIDDEN, torch.bfloat16)
+    x[~is_used] = torch.nan
+    given = backend.quantize(x.to(device), E4M3) if comes_quantized else x.to(device)
+    routes, out = (
+        Routes.masked(counts.int().to(device), capacity),
+        torch.empty_like(x, device=device),
+    )
+    run_experts(backend, call._replace(x=given, routes=routes, out=out))
+    ids = torch.arange(EXPERTS).repeat_interleave(counts)[:, None]
+    oracle.assert_experts_close(
+        out.cpu()[is_used], want(weights, x[is_used], ids, torch.ones(ids.shape))
+    )

@@ -75,11 +75,31 @@ class Routes(NamedTuple):
     ids: Tensor  # int32 [tokens, top_k]. One of -1 is skipped; any other bad one gives NaN.
     experts: int  # on this rank
     expert_map: Tensor | None = None  # from an id to this rank's expert, or to -1
-    # From a backend that sorts them: the routes by expert, and where each expert's begin.
+    # From a backend that sorts them: the routes by expert, and where or how many each expert's are.
     sorted_routes: Tensor | None = None
     first_slots: Tensor | None = None
+    counts: Tensor | None = None
+    is_settled: bool = False  # a GEMM has read them, so no kernel that still runs writes them
+
+    @classmethod
+    def masked(cls, counts: Tensor, capacity: int) -> "Routes":
+        """Each expert has `capacity` rows of its own, of which the first `counts` (int32) are used.
+
+        That is how low-latency all-to-all delivers tokens. Each row is one route.
+        """
+        unread_ids = counts[:1].expand(len(counts) * capacity, 1)
+        return cls(unread_ids, len(counts), counts=counts)
+
+    @property
+    def is_masked(self) -> bool:
+        return self.counts is not None and self.sorted_routes is None
 
     def local_ids(self) -> Tensor:
+        if self.counts is not None and self.is_masked:
+            rows = torch.arange(len(self.ids), dtype=torch.int32, device=self.ids.device)
+            capacity = len(rows) // self.experts
+            is_used = rows[:capacity] < self.counts[:, None]
+            return torch.where(is_used.flatten(), rows // capacity, -1)[:, None]
         if self.expert_map is None:
             return self.ids
         return torch.where(self.ids < 0, self.ids, self.expert_map[self.ids])
@@ -167,6 +187,11 @@ class Backend(ABC):
     ) -> None:
         """`x` has a row for each token or for each route. A skipped route's result is undefined."""
 
+    def gated_gemm(self, call: "ExpertsCall", routes: Routes, scratch: Tensor) -> Input:
+        """Gate and up, and then `activate`. A backend may do both in one kernel."""
+        self.grouped_gemm(call.x, call.gate_up, routes, call.launches[0], scratch)
+        return self.activate(scratch, routes, call.activation, call.launches[1])
+
     def activate(self, products: Tensor, routes: Routes, activation: str, down: Launch) -> Input:
         """The input of `down`, from the gate's columns of `products` and then up's."""
         gate, up = products.float().chunk(2, dim=1)
@@ -187,9 +212,9 @@ class Backend(ABC):
 class ExpertsCall(NamedTuple):
     x: Input  # [tokens, hidden]
     routes: Routes
-    weights: Tensor  # float32 [tokens, top_k]
+    weights: Tensor  # float32 [tokens, top_k]; unread if the routes are masked
     gate_up: Packed  # the gate's rows and then up's, each padded to whole blocks
     down: Packed
     activation: str
     launches: tuple[Launch, ...]  # of the two GEMMs
-    out: Tensor  # [tokens, the packed rows of down]
+    out: Tensor  # [tokens, the packed rows of down]. Masked rows that are not in use are undefined.

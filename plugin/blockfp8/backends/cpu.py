@@ -28,7 +28,9 @@ class Cpu(Backend):
         return load_library("cpu")
 
     def variants(self, device: torch.device) -> list[Variant]:
-        return [Variant(name=name, work=Work.LINEAR | Work.EXPERTS) for name in _OPS.cpu_variants()]
+        weights = fp8.BLOCKWISE, fp8.PER_CHANNEL, fp8.PER_GROUP, q3k.ENCODING
+        work = Work.LINEAR | Work.EXPERTS
+        return [Variant(name=name, work=work, weights=weights) for name in _OPS.cpu_variants()]
 
     def row_multiple(self, device: torch.device) -> int:
         return PANEL
@@ -49,7 +51,7 @@ class Cpu(Backend):
         return _OPS.cpu_quantize_rows(x, pow2, variant)
 
     def linear(self, x: Input, weight: Packed, launch: Launch, lead: int = 0) -> Tensor:
-        (codes, scales, encoding), (variant, operands, *_) = weight, launch
+        (codes, scales, encoding), variant, operands = weight, launch.variant, launch.operands
         if isinstance(x, Activations):
             inputs = x.codes, x.pitched_scales()
             return _OPS.cpu_gemm.default(*inputs, codes, scales, operands.dtype, variant.name)

@@ -29,7 +29,9 @@ def run_experts(
 ) -> None:
     """Writes `call.out`, on the longest fusion that the backend has and the caller allows."""
     first, second = call.launches
-    if Work.FUSED_EXPERTS in first.variant.work and isinstance(call.x, Tensor) and not middle:
+    is_masked = call.routes.is_masked
+    is_plain = isinstance(call.x, Tensor) and not (middle or is_masked)
+    if is_plain and Work.FUSED_EXPERTS in first.variant.work:
         backend.fused_experts(call)
         return
 
@@ -39,13 +41,16 @@ def run_experts(
     gate_and_up, products = (workspace[: count * n].view(count, n) for n in rows)
 
     routes = backend.route(call.routes)
-    backend.grouped_gemm(call.x, call.gate_up, routes, first, gate_and_up)
     gated: Input
     if middle:
+        backend.grouped_gemm(call.x, call.gate_up, routes, first, gate_and_up)
         gated = middle.activate(gate_and_up)
     else:
-        gated = backend.activate(gate_and_up, routes, call.activation, second)
-    backend.grouped_gemm(gated, call.down, routes, second, products)
+        gated = backend.gated_gemm(call, routes, gate_and_up)
+    # Masked rows go back to their tokens' ranks, and are combined there.
+    products = call.out if is_masked else products
+    backend.grouped_gemm(gated, call.down, routes._replace(is_settled=True), second, products)
     if middle:
         middle.after_down(products)
-    backend.combine(products, routes, call.weights, call.out)
+    if not is_masked:
+        backend.combine(products, routes, call.weights, call.out)

@@ -36,6 +36,7 @@ class Gemm(NamedTuple):
     experts: int = 1
     # Of a token's routes, how many this rank expects. The rest go to other ranks' experts.
     routes_per_token: float = 1.0
+    is_gated: bool = False  # the features are the gate's and then up's
 
     @classmethod
     def of(
@@ -58,6 +59,8 @@ class Launch(NamedTuple):
     operands: Operands
     cost: float = 1.0  # comparable among the launches of one backend
     splits: int = 1  # of the depth, among thread blocks
+    quantizes: bool = False  # a real input, in the same kernel
+    setting: int = 1  # the variant's own, such as the size of a cluster
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -79,11 +79,13 @@ def launches_to_time(
 ) -> dict[str, tuple[Launch, ...]]:
     """Each variant's best by the cost model, and the best of all under the name ""."""
     variants = [variant for variant in backend.variants(device) if variant.work & work]
+    if not any(variant.takes(gemms[0].operands) for variant in variants):
+        return {}
     ranked = Chooser(backend, device, tuple(gemms), variants).candidates(tokens)
     best = {
         each[0].variant.name: each for each in ranked[::-1] if each[0].variant is each[-1].variant
     }
-    return {"": ranked[0]} | dict(sorted(best.items())) if ranked else {}
+    return {"": ranked[0]} | dict(sorted(best.items()))
 
 
 @dataclass(frozen=True)

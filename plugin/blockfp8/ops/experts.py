@@ -13,8 +13,10 @@ from blockfp8.ops.arguments import check_input, check_weight
 from blockfp8.ops.inference import without_gradient
 from blockfp8.ops.layer import PackedLayer
 
-# The most scratch memory that a call takes. Longer batches run in chunks.
+# Longer batches run in chunks, which bounds a call's scratch memory.
 SCRATCH_BYTES = 1 << 30
+# But each chunk reads the weights again, so on a GPU one holds a whole step of a server.
+LEAST_GPU_CHUNK_TOKENS = 16384
 
 
 @dataclass(frozen=True)
@@ -35,14 +37,13 @@ class ExpertsRecipe:
         activation: str,
     ) -> "ExpertsRecipe":
         """Each of `operands` and `weights` has gate_up's and then down's."""
-        formats = ";".join(f"{each.weight.name};{each.activations.name}" for each in operands)
         route_bytes = 0  # of the inputs and the results of both projections
         for (_, activations, dtype), weight in zip(operands, weights, strict=True):
             real_bytes = 0 if activations.dtype else dtype.itemsize
             route_bytes += weight.depth * (backend.scratch_bytes_per_activation + real_bytes)
             route_bytes += weight.codes.shape[1] * dtype.itemsize
         chunk_routes = max(1, SCRATCH_BYTES // route_bytes) if weights[1].codes.numel() else 0
-        return cls(backend.name, formats, activation, chunk_routes)
+        return cls(backend.name, opaque.formats_of(operands), activation, chunk_routes)
 
     def run(
         self,
@@ -62,8 +63,10 @@ class ExpertsRecipe:
         if weights.dtype != torch.float32 or not weights.is_contiguous():
             weights = weights.float().contiguous()
         experts = opaque.experts_op if torch.compiler.is_compiling() else opaque.experts
-        names, chunk = (self.backend, self.formats, self.activation), self.chunk_routes // top_k
-        y = experts(x, ids, weights, expert_map, packed, *names, chunk or 1)
+        chunk = max(self.chunk_routes // top_k, LEAST_GPU_CHUNK_TOKENS if x.is_cuda else 1)
+        y = experts(
+            x, ids, weights, expert_map, packed, self.backend, self.formats, self.activation, chunk
+        )
         return y if y.shape[1] == hidden else y[:, :hidden].contiguous()
 
 

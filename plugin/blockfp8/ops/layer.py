@@ -71,6 +71,12 @@ class PackedLayer(nn.Module, ABC):
         assert all(backend.packing == best.packing for backend, _ in by_dtype.values())
         self._packed = [_own_packing(best, weight) for weight in joined]
         self._kernels, self.backend, self.device = by_dtype, best.name, device
+        self._finish_writing()
+
+    def _finish_writing(self) -> None:
+        """A GPU kernel reads its weights without waiting for the kernel before it."""
+        if self.device.type == "cuda":
+            torch.cuda.current_stream(self.device).synchronize()
 
     def _stored(self) -> dict[str, Tensor]:
         backend, _ = next(iter(self._kernels.values()))  # all of them have one packing
@@ -134,6 +140,7 @@ class PackedLayer(nn.Module, ABC):
                 before.codes.copy_(after.codes)
                 before.scales.copy_(after.scales)
             self._packed = old
+            self._finish_writing()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Follows a move to another device, where another backend may be the best."""

@@ -4,7 +4,7 @@ An op takes no objects, so backends and formats go by name. Outside a compiler t
 called directly, which is quicker.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache
 from typing import Any
 
@@ -27,13 +27,12 @@ def linear(
     codes: Tensor,
     scales: Tensor,
     backend: str,
-    encoding: str,
-    activations: str,
+    formats: str,
     dtype: torch.dtype,
     lead: int,
 ) -> Tensor:
     """With `x_scales`, they and `x` are `Activations`."""
-    layer = _chooser(backend, x.device, dtype, ((encoding, activations, codes.shape),))
+    layer = _chooser(backend, x.device, dtype, formats, 1.0, codes.shape)
     [launch] = layer.choose(x.shape[0])
     operands = launch.operands
     given = x if x_scales is None else Activations(x, x_scales, operands.activations)
@@ -51,36 +50,37 @@ def experts(
     activation: str,
     chunk_tokens: int,
 ) -> Tensor:
-    """`packed` has the codes and scales of gate_up and then of down, and `formats` their names."""
-    (first, _, second, _), names = packed, formats.split(";")
-    count, top_k = len(first), ids.shape[1]
-    gemms = (names[0], names[1], first.shape), (names[2], names[3], second.shape)
-    share = 1 if expert_map is None else count / len(expert_map)
-    layer = _chooser(backend, x.device, x.dtype, gemms, top_k * share)
-    gate_up = Packed(first, packed[1], layer.gemms[0].operands.weight)
-    down = Packed(second, packed[3], layer.gemms[1].operands.weight)
-    out = x.new_empty((x.shape[0], second.shape[1]))
-    batch = x, ids, weights, out
-    is_one_chunk = 0 < x.shape[0] <= chunk_tokens
-    chunks = [batch] if is_one_chunk else zip(*(t.split(chunk_tokens) for t in batch), strict=True)
-    for rows, their_ids, their_weights, result in chunks if x.shape[0] else ():
-        routes, launches = Routes(their_ids, count, expert_map), layer.choose(rows.shape[0])
-        call = ExpertsCall(rows, routes, their_weights, gate_up, down, activation, launches, result)
-        run_experts(layer.backend, call)
+    """`packed` has the codes and scales of gate_up, and then of down."""
+    first, first_scales, second, second_scales = packed
+    (tokens, top_k), (count, features, _) = ids.shape, second.shape
+    routes = top_k if expert_map is None else top_k * (count / expert_map.shape[0])
+    layer = _chooser(backend, x.device, x.dtype, formats, routes, first.shape, second.shape)
+    gate_up = Packed(first, first_scales, layer.gemms[0].operands.weight)
+    down = Packed(second, second_scales, layer.gemms[1].operands.weight)
+    out = x.new_empty((tokens, features))
+    for start in range(0, tokens, chunk_tokens):
+        chunk = [x, ids, weights, out]
+        if tokens > chunk_tokens:
+            chunk = [each[start : start + chunk_tokens] for each in chunk]
+        launches = layer.choose(min(chunk_tokens, tokens - start))
+        inputs = chunk[0], Routes(chunk[1], count, expert_map), chunk[2]
+        run_experts(layer.backend, ExpertsCall(*inputs, gate_up, down, activation, launches, chunk[3]))
     return out
+
+
+def formats_of(operands: Iterable[Operands]) -> str:
+    """How the ops are told the formats of each GEMM."""
+    return ";".join([f"{each.weight.name};{each.activations.name}" for each in operands])
 
 
 @cache
 def _chooser(
-    backend: str,
-    device: torch.device,
-    dtype: torch.dtype,
-    weights: tuple[tuple[str, str, torch.Size], ...],
-    routes: float = 1.0,
+    backend: str, device: torch.device, dtype: torch.dtype, formats: str, routes: float, *shapes: torch.Size
 ) -> Chooser:
+    names = formats.split(";")
     gemms = tuple(
         Gemm.of(Operands(ENCODINGS[encoding], ACTIVATIONS[activations], dtype), shape, 0, routes)
-        for encoding, activations, shape in weights
+        for encoding, activations, shape in zip(names[::2], names[1::2], shapes, strict=True)
     )
     work = Work.EXPERTS if gemms[1:] else Work.LINEAR
     return chooser(BACKENDS[backend], device, work, gemms)

@@ -41,7 +41,7 @@ class Placement:
         is_flat = x.dim() == 2
         rows = x if is_flat else x.reshape(-1, x.shape[-1])
         linear = opaque.linear_op if torch.compiler.is_compiling() else opaque.linear
-        names = backend.name, operands.weight.name, operands.activations.name
+        names = backend.name, opaque.formats_of([operands])
         y = linear(rows, x_scales, codes, scales, *names, dtype, self.lead)
         if self.outputs != ((0, codes.shape[0]),):
             runs = [y[:, start:end] for start, end in self.outputs]

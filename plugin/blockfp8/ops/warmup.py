@@ -1,8 +1,9 @@
-"""Calls a layer as a server will, so that its kernels are compiled before any request comes.
+"""Calls a layer as a server will, to compile its kernels or to time them.
 
 A job holds shapes only. Layers that are alike give equal jobs, and need only one of them run.
 """
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -20,6 +21,7 @@ class Warmup:
     columns: int  # of the layer's input
     lead: int = 0
     activation: str | None = None  # of a layer of experts
+    top_k: int = 1
 
     def run(self) -> None:
         chosen = (self.chooser.choose(1 << power) for power in range(18))
@@ -27,6 +29,26 @@ class Warmup:
         distinct = {tuple((one.variant, one.splits > 1) for one in each): each for each in chosen}
         for launches in distinct.values():
             self._call(launches)
+
+    def on_random_input(self, tokens: int) -> Callable[[Sequence[Packed], Launches], object]:
+        """Routing is even. torch's own random numbers are left as they were."""
+        backend, device, gemms = self.chooser.backend, self.chooser.device, self.chooser.gemms
+        generator = torch.Generator(device).manual_seed(0)
+        x = torch.empty(tokens, self.columns, dtype=gemms[0].operands.dtype, device=device)
+        x.normal_(generator=generator)
+        if not (activation := self.activation):
+            return lambda packed, launches: backend.linear(x, packed[0], launches[0], self.lead)
+
+        experts = gemms[0].experts
+        on_all_ranks = round(experts * self.top_k / gemms[0].routes_per_token)
+        scores = x.new_empty((tokens, on_all_ranks), dtype=torch.float32)
+        weights, ids = scores.uniform_(generator=generator).topk(self.top_k)
+        routes = Routes(ids.where(ids < experts, -1).int(), experts)
+        out = x.new_empty((tokens, gemms[1].features))
+        return lambda packed, launches: run_experts(
+            backend,
+            ExpertsCall(x, routes, weights, packed[0], packed[1], activation, launches, out),
+        )
 
     def _call(self, launches: Launches) -> None:
         backend, gemms = self.chooser.backend, self.chooser.gemms
@@ -38,11 +60,15 @@ class Warmup:
             backend.linear(x, weight, launches[0], self.lead)
             return
         # With no route to any expert, no weight is read.
-        routes = Routes(x.new_full((1, 1), -1, dtype=torch.int32), gemms[0].experts)
+        ids = x.new_full((1, 1), -1, dtype=torch.int32)
         weights, out = x.new_zeros((1, 1), dtype=torch.float32), x.new_empty((1, gemms[1].features))
         gate_up, down = map(self._unread, gemms)
-        call = ExpertsCall(x, routes, weights, gate_up, down, self.activation, launches, out)
-        run_experts(backend, call)
+        for expert_map in None, ids[0]:
+            routes = Routes(ids, gemms[0].experts, expert_map)
+            run_experts(
+                backend,
+                ExpertsCall(x, routes, weights, gate_up, down, self.activation, launches, out),
+            )
 
     def _unread(self, gemm: Gemm) -> Packed:
         """A stack that takes no memory."""

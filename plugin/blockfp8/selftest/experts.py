@@ -120,7 +120,9 @@ class ExpertsChecks(Subject):
         """Gives a stack of results, one for each pair of `launches`."""
         x, ids, weights = (tensor.to(self.device) for tensor in batch)
         gate_up, down = self.pack(layer.gate_up), self.pack(layer.down)
-        first, second = (self.launches(layer.operands, w, ids.numel()) for w in (gate_up, down))
+        first, second = (
+            self.launches(layer.operands, w, len(x), w is gate_up) for w in (gate_up, down)
+        )
         pairs = dict.fromkeys([(first[0], second[0]), (first[-1], second[-1])])
         inputs = x, Routes(ids, len(down.codes)), weights, gate_up, down, layer.activation
 

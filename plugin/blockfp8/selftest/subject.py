@@ -52,9 +52,11 @@ class Subject(NamedTuple):
                 if weight.format is usual.weight.format and is_one_change:
                     yield Operands(weight, usual.activations, dtype)
 
-    def launches(self, operands: Operands, weight: Packed, tokens: int) -> list[Launch]:
+    def launches(
+        self, operands: Operands, weight: Packed, tokens: int, is_gated: bool = False
+    ) -> list[Launch]:
         """The one that its cost model prefers, and then the one that divides the work furthest."""
-        gemm = Gemm.of(operands, weight.codes.shape, tokens)
+        gemm = Gemm.of(operands, weight.codes.shape, max(1, tokens))._replace(is_gated=is_gated)
         every = list(self.variant.launches(gemm, sm_count(self.device)))
         best, furthest = min(every, key=lambda one: one.cost), max(every, key=lambda one: one[3:])
         return list(dict.fromkeys([best, furthest]))

@@ -83,10 +83,10 @@ class BlockFp8LinearMethod(LinearMethodBase):
         self.cache_key.add(self.name, list(parameters), packed.codes.shape, recipe)
         rows, columns = self.shape[0] - sum(map(len, loaded.unquantized)), self.shape[1]
         summary.record(layer, "linear", self.choice, [(packed, rows * columns)])
-        if rows:
-            gemm = Gemm.of(self.operands, packed.codes.shape)
-            kernels = chooser(self.backend, packed.codes.device, Work.LINEAR, (gemm,))
-            register_warmup(Warmup(kernels, columns, self.placement.lead))
+        gemm = Gemm.of(self.operands, packed.codes.shape)
+        kernels = chooser(self.backend, packed.codes.device, Work.LINEAR, (gemm,))
+        job = Warmup(kernels, columns, self.placement.lead) if rows else None
+        register_warmup(job, layer, ["weight", self.scale_name])
 
     def dequantize_weight(self, layer: Any) -> Tensor:
         """In place of packing, where vLLM runs an FP8 layer in BF16, as DeepSeek-V3.2's `wk`."""

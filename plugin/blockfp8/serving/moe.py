@@ -72,14 +72,14 @@ class BlockFp8MoEMethod(FusedMoEMethodBase):
         self.has_all_experts = layer.expert_map is None
         shapes = first.codes.shape, second.codes.shape
         self.cache_key.add(layer.layer_name, self.names, shapes, self.recipe, self.has_all_experts)
-        if weights:
-            routes = layer.top_k * (experts / layer.global_num_experts)
-            gemms = tuple(
-                Gemm.of(operands, shape, routes=routes)
-                for operands, shape in zip(self.operands, shapes, strict=True)
-            )
-            kernels = chooser(self.backend, first.codes.device, Work.EXPERTS, gemms)
-            register_warmup(Warmup(kernels, hidden_size, activation=activation))
+        routes = layer.top_k * (experts / layer.global_num_experts)
+        gemms = tuple(
+            Gemm.of(operands, shape, routes=routes)
+            for operands, shape in zip(self.operands, shapes, strict=True)
+        )
+        kernels = chooser(self.backend, first.codes.device, Work.EXPERTS, gemms)
+        job = Warmup(kernels, hidden_size, activation=activation, top_k=layer.top_k)
+        register_warmup(job if weights else None, layer, self.names)
 
     def apply(
         self,

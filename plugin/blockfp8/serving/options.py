@@ -14,6 +14,7 @@ class Options(BaseModel):
 
     backend: Literal["cutlass", "triton", "cpu", "reference"] | None = None
     ignore: list[str] = []
+    tune: bool = True
 
 
 def read_options(additional_config: dict[str, Any]) -> Options:

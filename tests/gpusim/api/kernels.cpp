@@ -42,16 +42,18 @@ const char* objection(const Kernel& kernel, const LaunchShape& shape) {
                                             : nullptr;
 }
 
-void trace(const Kernel& kernel, const LaunchShape& shape) {
+}  // namespace
+
+void trace(const std::string& name, const LaunchShape& shape, const Traffic& traffic) {
   const char* file = getenv("GPUSIM_TRACE");
   if (!file) return;
   const auto [x, y, z] = shape.grid;
   std::ofstream(file, std::ios::app)
-      << kernel.name << ' ' << x << 'x' << y << 'x' << z << ' ' << volume(shape.block) << ' '
-      << shape.dynamic_shared << (shape.starts_early ? " early\n" : " -\n");
+      << name << ' ' << x << 'x' << y << 'x' << z << ' ' << volume(shape.block) << ' '
+      << shape.dynamic_shared << (shape.starts_early ? " early " : " - ") << traffic.bytes[kRead]
+      << ' ' << traffic.bytes[kWrite] << ' ' << traffic.tile_bytes << ' '
+      << traffic.multiplying_blocks << '\n';
 }
-
-}  // namespace
 
 int launch(Kernel* kernel, const CUlaunchConfig& config, void** arguments) {
   if (!kernel) return CUDA_ERROR_NO_BINARY_FOR_GPU;
@@ -68,9 +70,10 @@ int launch(Kernel* kernel, const CUlaunchConfig& config, void** arguments) {
   for (const auto& [offset, bytes] : kernel->parameters)
     memcpy(&packed[offset], *arguments++, bytes);
   return submit_kernel(config.hStream, [=] {
-    trace(*kernel, shape);
     try {
-      Launch(*kernel, shape).run(packed);
+      Launch running(*kernel, shape);
+      running.run(packed);
+      trace(kernel->name, shape, running.traffic);
     } catch (const std::exception& fault) {
       throw Fault(fault.what() + ("\n  in " + name));
     }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "api/streams.h"
-#include "ptx/kernel.h"
+#include "machine/launch.h"
 
 namespace gpusim {
 
@@ -13,5 +13,8 @@ int function_attribute(const Kernel& kernel, int which);
 int max_active_clusters(const CUlaunchAttribute* attributes, unsigned count);
 int device_attribute(int which);
 void* driver_function(const std::string& name);
+
+// Adds a line to GPUSIM_TRACE.
+void trace(const std::string& name, const LaunchShape& shape, const Traffic& traffic);
 
 }  // namespace gpusim

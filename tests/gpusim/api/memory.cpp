@@ -4,6 +4,7 @@
 #include <cstring>
 #include <map>
 
+#include "api/kernels.h"
 #include "api/streams.h"
 #include "machine/card.h"
 #include "machine/dependent_launch.h"
@@ -96,7 +97,10 @@ cudaError_t cudaMemsetAsync(void* to, int value, size_t bytes, cudaStream_t stre
   if (bytes && !is_mapped(static_cast<u8*>(to) + bytes - 1)) {
     return Status{refuse(cudaErrorInvalidValue, "a memset outside every allocation")};
   }
-  return Status{submit(stream, [=] { memset(to, value, bytes); })};
+  return Status{submit(stream, [=] {
+    memset(to, value, bytes);
+    trace("memset", {}, {.bytes = {0, bytes}});
+  })};
 }
 
 cudaError_t cudaMemset(void* to, int value, size_t bytes) {

@@ -107,7 +107,8 @@ u32 shared_address(const Instruction& in, const Operand& operand, Warp& w, int l
 }
 
 Action load(const Instruction& in) {
-  const size_t barrier = in.has("tensor") ? 2 : 3;
+  const bool has_map = in.has("tensor");
+  const size_t barrier = has_map ? 2 : 3;
   return each_lane([=, &in, is_multicast = in.has("multicast::cluster")](Warp& w, int l) {
     const Box box = box_of(in, in.operands[1], w, l);
     Delivery delivery{.data = std::vector<u8>(box.rows() * box.row_bytes()),
@@ -118,6 +119,7 @@ Action load(const Instruction& in) {
                       .is_to_pairs = in.has("cta_group::2")};
     box.each_row([&](size_t offset, u64 address, size_t bytes) {
       w.block->check_global(address, bytes, kRead);
+      if (has_map) w.block->cluster->launch->traffic.tile_bytes += bytes;
       memcpy(&delivery.data[offset], reinterpret_cast<u8*>(address), bytes);
     });
     std::move(delivery).start(*w.block->cluster);

@@ -52,6 +52,7 @@ Action warp_group_product(const Instruction& in) {
                                      : read_and_watch(w, {operand(1), of_a, bool(operand(6))},
                                                       w.index % kGroupWarps * 16, 16);
     const SharedMatrix b(operand(2), of_b, operand(is_a_in_registers ? 6 : 7));
+    w.block->has_multiplied = true;
     const float* product = multiply(a, of_a, read_and_watch(w, b, 0, 2 * d.size()), of_b);
     accumulate(w, product, d, w.holds(in.operands[3], 0) ? &d : nullptr, sums);
   });
@@ -65,6 +66,7 @@ Action decode_mma(const Instruction& in) {
   const Sums sums = sums_of(in);
   return whole_warp([=, d = in.operands[0].regs(), a = in.operands[1].regs(),
                      b = in.operands[2].regs(), c = in.operands[3].regs()](Warp& w) {
+    w.block->has_multiplied = true;
     const float* product = multiply(read_fragment(w, a, 16), of_a, read_fragment(w, b, 8), of_b);
     accumulate(w, product, d, &c, sums);
   });

@@ -123,6 +123,7 @@ struct Product {
     for (size_t index = 0; index < blocks.size(); ++index) {
       Block* block = blocks[index];
       const Rows left = is_a_in_tensor_memory ? read_tensor_memory(*block) : operands[1 + index];
+      block->has_multiplied = true;
       const float* terms = multiply(left, of_a, operands[0], of_b);
       for (u32 m = 0, height = rows(), run = width(); m < height; ++m) {
         for (u32 first = 0; first < columns(); first += run) {

@@ -74,6 +74,8 @@ std::optional<Triple> Launch::take_next_cluster() {
 }
 
 void Launch::note_access(const Block& block, u64 address, size_t bytes, Access access) {
+  const bool is_argument = address - u64(kernel.arguments) < sizeof kernel.arguments;
+  if (!is_argument) traffic.bytes[access] += bytes;
   if (shape.starts_early && !block.has_waited) {
     require(!unfinished.conflicts_with(address, bytes, access),
             "a race: this touches what an earlier kernel uses, and has not waited for that kernel");
@@ -142,6 +144,7 @@ Lanes* Launch::take_register_file() {
 void Launch::retire(Cluster& cluster) {
   require(cluster.transfers.empty(), "a block ended with a copy into its shared memory in flight");
   for (Block& block : cluster.blocks) {
+    traffic.multiplying_blocks += block.has_multiplied;
     require(!std::ranges::count(block.tensor_columns, true),
             "a block ended with tensor memory allocated");
     for (Warp& warp : block.warps) {

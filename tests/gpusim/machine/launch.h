@@ -20,6 +20,13 @@ inline Triple unravel(u64 index, const Triple& sizes) {
           u32(index / sizes[0] / sizes[1])};
 }
 
+// What a launch did, for GPUSIM_TRACE. Bytes are of global memory, as if there were no caches.
+struct Traffic {
+  u64 bytes[2] = {};   // by Access
+  u64 tile_bytes = 0;  // of those read, the ones that came through tensor maps
+  u64 multiplying_blocks = 0;
+};
+
 class Launch {
  public:
   Launch(Kernel& kernel, const LaunchShape& shape);
@@ -35,6 +42,7 @@ class Launch {
   Kernel& kernel;
   const LaunchShape shape;
   const u32 dynamic_shared_start;
+  Traffic traffic;
 
  private:
   size_t resident_limit() const;

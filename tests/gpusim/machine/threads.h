@@ -86,7 +86,8 @@ struct Block {
   std::vector<Warp> warps;
   int live_warps;
   std::array<Barrier, 16> barriers;
-  bool has_waited = false;  // for the kernel before it
+  bool has_waited = false;      // for the kernel before it
+  bool has_multiplied = false;  // on the tensor cores
   std::vector<u32> tensor_memory;
   std::array<bool, 16> tensor_columns{};  // which runs of 32 are allocated
 

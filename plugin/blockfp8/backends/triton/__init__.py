@@ -68,11 +68,18 @@ class Triton(Backend):
         return out
 
     def route(self, routes: Routes) -> Routes:
-        ids, experts = routes.local_ids(), routes.experts
+        given, experts = routes.local_ids() if routes.is_masked else routes.ids, routes.experts
+        ids = given if routes.expert_map is None else torch.empty_like(given)
         sorted_routes, first_slots = ids.new_empty(ids.numel()), ids.new_empty(experts + 1)
         with torch.cuda.device_of(ids):
             expert_kernels.sort_routes_kernel[(experts + 1,)](
-                ids, sorted_routes, first_slots, ids.numel(), TILE=SORT_TILE
+                given,
+                routes.expert_map,
+                ids,
+                sorted_routes,
+                first_slots,
+                ids.numel(),
+                TILE=SORT_TILE,
             )
         return Routes(ids, experts, None, sorted_routes, first_slots)
 

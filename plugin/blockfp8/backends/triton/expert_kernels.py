@@ -10,9 +10,19 @@ import triton.language as tl
 from blockfp8.backends.triton.kernels import GROUP, multiply_tile, quantize_tile, row_bytes
 
 
-@triton.jit(do_not_specialize=["routes", "ids"])
+@triton.jit
+def expert_of(ids: tl.tensor, expert_map: tl.tensor, route: tl.tensor, routes: int) -> tl.tensor:
+    chosen = tl.load(ids + route, mask=route < routes, other=-1)
+    if expert_map is not None:
+        chosen = tl.load(expert_map + chosen, mask=chosen >= 0, other=chosen)
+    return chosen
+
+
+@triton.jit(do_not_specialize=["routes", "ids", "local_ids"])
 def sort_routes_kernel(
     ids: tl.tensor,
+    expert_map: tl.tensor,
+    local_ids: tl.tensor,
     sorted_routes: tl.tensor,
     first_slots: tl.tensor,
     routes: int,
@@ -23,13 +33,15 @@ def sort_routes_kernel(
     slot = tl.full((), 0, tl.int32)
     for first in range(0, routes, TILE):
         route = first + tl.arange(0, TILE)
-        chosen = tl.load(ids + route, mask=route < routes, other=-1)
+        chosen = expert_of(ids, expert_map, route, routes)
+        if expert_map is not None:
+            tl.store(local_ids + route, chosen, mask=(route < routes) & (expert == 0))
         slot += tl.sum(((chosen >= 0) & (chosen < expert)).to(tl.int32))
     tl.store(first_slots + expert, slot)
 
     for first in range(0, routes, TILE):
         route = first + tl.arange(0, TILE)
-        is_ours = (tl.load(ids + route, mask=route < routes, other=-1) == expert).to(tl.int32)
+        is_ours = (expert_of(ids, expert_map, route, routes) == expert).to(tl.int32)
         tl.store(sorted_routes + slot + tl.cumsum(is_ours) - 1, route, mask=is_ours == 1)
         slot += tl.sum(is_ours)
 

@@ -1,9 +1,9 @@
 // The arguments that a dense GEMM is launched with.
 #pragma once
 
-#include "cuda/collective.cuh"
+#include "cuda/builder/collective.cuh"
 
-namespace blockfp8::cuda {
+namespace blockfp8::cuda::builder {
 
 template <int kIndex>
 struct DenseGemm {
@@ -11,19 +11,19 @@ struct DenseGemm {
   using Kernel = typename Parts::Kernel;
   using ScaleConfig = typename Parts::ScaleConfig;
 
-  // That is, while the quantizer still runs. The cooperative kernel's cp.async warp does not wait
-  // for the kernel before it, as its TMA warp does, so it must load nothing that that one writes.
+  // That is, while the quantizer still runs. On sm90, the cooperative kernel's cp.async warp does
+  // not wait for the kernel before it, so it must load nothing that that one writes.
   static constexpr bool may_start_early() {
     constexpr GemmConfig kConfig = kGemms[kIndex];
-    if constexpr (kConfig.arch == kSm90 && kConfig.role != kStreamK) {
+    if constexpr (kConfig.arch == kSm90) {
       using Mainloop = typename Parts::Mainloop;
       return kConfig.schedule == kPingpong ||
              (Parts::kIsSwapped ? Mainloop::IsTmaLoadSFB : Mainloop::IsTmaLoadSFA);
     }
-    return false;
+    return kConfig.arch == kSm100;
   }
 
-  static typename Kernel::Arguments arguments(const GemmProblem& p, const Device& device) {
+  static typename Kernel::Arguments arguments(const DenseProblem& p, const Device& device) {
     const auto [m, n] = Parts::as_a_and_b(p.tokens, p.features);
     const auto [a, b] = Parts::as_a_and_b(p.codes, p.weight);
     const auto [a_scales, b_scales] = Parts::as_a_and_b(p.scales, p.weight_scales);
@@ -46,14 +46,9 @@ struct DenseGemm {
     args.epilogue.ptr_D = static_cast<Output*>(p.out);
     cute::get<Parts::kIsSwapped ? 1 : 0>(args.epilogue.dD) = p.features;
     args.hw_info = {device.index, device.sm_count};
-    if constexpr (kGemms[kIndex].role == kStreamK) {
-      auto& scheduler = args.scheduler;
-      // Left to itself, it would count its own small tiles, and split less often than we chose to.
-      scheduler.decomposition_mode = decltype(scheduler.decomposition_mode)::StreamK;
-      scheduler.reduction_mode = decltype(scheduler.reduction_mode)::Deterministic;
-    }
+    args.scheduler.max_swizzle_size = p.swizzle;
     return args;
   }
 };
 
-}  // namespace blockfp8::cuda
+}  // namespace blockfp8::cuda::builder

@@ -5,9 +5,9 @@
 #include <cutlass/gemm/collective/collective_builder.hpp>
 #include <tuple>
 
-#include "cuda/gemm_table.h"
+#include "cuda/builder/table.h"
 
-namespace blockfp8::cuda {
+namespace blockfp8::cuda::builder {
 
 namespace epilogue = cutlass::epilogue;
 namespace gemm = cutlass::gemm;
@@ -74,4 +74,4 @@ struct WaitsForLoads : Mainloop {
   }
 };
 
-}  // namespace blockfp8::cuda
+}  // namespace blockfp8::cuda::builder

@@ -1,10 +1,10 @@
 // The arguments that a grouped GEMM is launched with. Those of each expert are made on the device.
 #pragma once
 
-#include "cuda/collective.cuh"
-#include "cuda/experts_steps.cuh"
+#include "cuda/builder/collective.cuh"
+#include "cuda/builder/scratch.cuh"
 
-namespace blockfp8::cuda {
+namespace blockfp8::cuda::builder {
 
 template <int kIndex>
 class GroupedGemm {
@@ -23,7 +23,7 @@ class GroupedGemm {
          d_, d_strides_);
   }
 
-  BLOCKFP8_HOST_DEVICE void describe(int64_t expert, int64_t first_slot, int slots) const {
+  __device__ void describe(int64_t expert, int64_t first_slot, int slots) const {
     const int features = projection_.features, depth = projection_.depth();
     const auto [m, n] = Parts::as_a_and_b(slots, features);
     const auto [a, b] = Parts::template as_a_and_b<const uint8_t*>(rows_.codes + first_slot * depth,
@@ -80,11 +80,6 @@ struct GroupedLayer {
       : scratch(arena, p),
         gate_up(arena, p.experts, p.gate_up, scratch.gate_up),
         down(arena, p.experts, p.down, scratch.down) {}
-
-  BLOCKFP8_HOST_DEVICE void operator()(int64_t expert, int64_t first_slot, int slots) const {
-    gate_up.describe(expert, first_slot, slots);
-    down.describe(expert, first_slot, slots);
-  }
 };
 
-}  // namespace blockfp8::cuda
+}  // namespace blockfp8::cuda::builder

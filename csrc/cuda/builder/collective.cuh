@@ -5,10 +5,9 @@
 #include <cutlass/gemm/group_array_problem_shape.hpp>
 #include <cutlass/gemm/kernel/gemm_universal.hpp>
 
-#include "cuda/arch_traits.cuh"
-#include "cuda/launch.h"
+#include "cuda/builder/arch_traits.cuh"
 
-namespace blockfp8::cuda {
+namespace blockfp8::cuda::builder {
 
 using Code = cutlass::float_e4m3_t;
 using Output = cutlass::bfloat16_t;
@@ -70,15 +69,14 @@ struct Collective {
   using ProblemShape =
       std::conditional_t<kIsGrouped, gemm::GroupProblemShape<cute::Shape<int, int, int>>,
                          cute::Shape<int, int, int, int>>;
-  using Scheduler = std::conditional_t<kConfig.role == kStreamK, gemm::StreamKScheduler, void>;
-  using Kernel = gemm::kernel::GemmUniversal<ProblemShape, Mainloop, Epilogue, Scheduler>;
+  using Kernel = gemm::kernel::GemmUniversal<ProblemShape, Mainloop, Epilogue>;
   static_assert(Kernel::SharedStorageSize <= Traits::kSharedBytes);
 };
 
-inline void check_launch(int index, cutlass::Status status) {
+inline void check_status(cutlass::Status status) {
   if (status == cutlass::Status::kSuccess) return;
-  throw std::runtime_error(std::string("the CUTLASS kernel ") + kGemms[index].name() +
-                           " did not launch: " + cutlassGetStatusString(status));
+  throw std::runtime_error(std::string("a CUTLASS kernel did not launch: ") +
+                           cutlassGetStatusString(status));
 }
 
-}  // namespace blockfp8::cuda
+}  // namespace blockfp8::cuda::builder

@@ -1,0 +1,285 @@
+// The GEMM for few tokens, which is bound by reading the weights.
+//
+// The weights go on the tensor cores' 64-row side, so a tile needs only eight tokens. Where tiles
+// are fewer than SMs, the blocks of a cluster split the depth, and add their parts in rank order
+// through distributed shared memory. A gated tile makes two passes: the gate's rows, then up's.
+#include "cuda/hopper/gated.cuh"
+#include "cuda/hopper/gather.cuh"
+#include "cuda/hopper/launch.cuh"
+#include "cuda/hopper/wgmma.cuh"
+
+namespace blockfp8::cuda::hopper {
+namespace {
+
+template <int kTokens>
+class Narrow {
+ public:
+  // A tile may have fewer features, so that more SMs get one. The rest of its stage is then
+  // multiplied as it lies, and never stored.
+  static constexpr int kFeatures = 128;
+  // With two, the next kernel can start beside this one, and fetch its weights.
+  static constexpr int kBlocksPerSm = kTokens <= 32 ? 2 : 1;
+  using Stages = Ring<kTokens, kFeatures, 8>;
+  // One pass's sums, turned to have a row for each token. The padding spreads them over the banks.
+  using Sums = float[kTokens][kFeatures + 4];
+
+  __device__ Narrow(const Plan& plan, uint8_t* shared)
+      : plan_(plan),
+        p_(plan.problem),
+        schedule_(plan, shared),
+        ring_(*reinterpret_cast<Stages*>(shared)),
+        sums_(reinterpret_cast<Sums*>(shared + plan.epilogue_offset)),
+        rank_(cute::block_rank_in_cluster()),
+        first_group_(rank_ * p_.weights.groups / splits()),
+        end_group_((rank_ + 1) * p_.weights.groups / splits()) {}
+
+  __device__ void run() {
+    const int warp = warp_index();
+    if (warp == kWeightWarp) {
+      ring_.init(/*token_arrivals=*/32, kMathWarps);
+      if (lane_index() == 0) {
+        cute::prefetch_tma_descriptor(&plan_.weight_map);
+        ring_.sums_written.init(kMathWarps * splits());
+        ring_.sums_read.init(kMathWarps * splits());
+      }
+    }
+    schedule_.build();
+    publish_barriers(splits());
+
+    if (warp == kWeightWarp) {
+      // No kernel that may still run writes the weights, so these loads need not wait for one.
+      if (cute::elect_one_sync()) load_weights();
+    } else {
+      wait_for_previous_kernel();
+      if (warp < kMathWarps) {
+        multiply(warp);
+      } else if (p_.tokens.scales) {
+        gather_tokens(warp - kFirstTokenWarp);
+      } else {
+        quantize_tokens(warp - kFirstTokenWarp);
+      }
+    }
+    asm volatile("cp.async.wait_all;" ::: "memory");
+    sync_cluster(splits());
+  }
+
+ private:
+  __device__ int splits() const { return plan_.tiling.cluster; }
+  __device__ int passes() const { return 1 + p_.is_gated(); }
+  __device__ int first_feature(const Tile& tile, int pass) const {
+    return tile.feature_tile * plan_.tiling.features + pass * p_.out_columns();
+  }
+
+  __device__ void load_weights() {
+    constexpr auto kReadOnce = uint64_t(cute::TMA::CacheHintSm90::EVICT_FIRST);
+    Position at;
+    schedule_.for_each_tile([&](const Tile& tile) {
+      for (int pass = 0; pass < passes(); ++pass) {
+        const int feature = first_feature(tile, pass);
+        const float* scales = block_scales(p_.weights, tile.expert, feature);
+        for (int group = first_group_; group < end_group_; ++group, at.advance(plan_.stages)) {
+          Barrier& full = ring_.full[at.stage];
+          ring_.empty[at.stage].wait(at.parity ^ 1);
+          full.arrive_expecting(plan_.tiling.features * kGroup);
+          cute::SM90_TMA_LOAD_3D::copy(&plan_.weight_map, full.for_tma(), kReadOnce,
+                                       ring_[at.stage].weights, group * kGroup, feature,
+                                       tile.expert);
+          if (!p_.weights.is_per_channel) copy_async(ring_.weight_scales[at.stage], scales + group);
+          full.arrive_after_copies();
+        }
+      }
+    });
+  }
+
+  // The token warps take the stages in turns, so that the latencies of their loads overlap.
+  struct Turns {
+    Position at;
+    int stages_to_skip;
+  };
+
+  // Calls `fill(group, stage)` on this warp's stages of one tile, each once it is empty.
+  template <class Fill>
+  __device__ void take_turns(Turns& turns, Fill fill) {
+    for (int pass = 0; pass < passes(); ++pass) {
+      for (int group = first_group_; group < end_group_; ++group, turns.at.advance(plan_.stages)) {
+        if (turns.stages_to_skip--) continue;
+        turns.stages_to_skip = kTokenWarps - 1;
+        ring_.empty[turns.at.stage].wait(turns.at.parity ^ 1);
+        fill(group, turns.at.stage);
+      }
+    }
+  }
+
+  __device__ void gather_tokens(int token_warp) {
+    Turns turns{{}, token_warp};
+    schedule_.for_each_tile([&](const Tile& tile) {
+      const GatherCodes<kTokens, 32> codes(schedule_, tile, lane_index());
+      const GatherScales<kTokens, 32> scales(schedule_, tile, lane_index());
+      take_turns(turns, [&](int group, int stage) {
+        codes.copy(p_.tokens, group, ring_[stage].tokens);
+        scales.copy(p_.tokens, group, ring_.token_scales[stage]);
+        ring_.full[stage].arrive_after_copies();
+      });
+    });
+  }
+
+  // Each tile quantizes its tokens again. For a few, that costs less than a launch.
+  __device__ void quantize_tokens(int token_warp) {
+    const Tokens& tokens = p_.tokens;
+    const int chunk = lane_index() % kChunksPerRow;
+    Turns turns{{}, token_warp};
+    schedule_.for_each_tile([&](const Tile& tile) {
+      take_turns(turns, [&](int group, int stage) {
+#pragma unroll 1
+        for (int row = lane_index() / kChunksPerRow; row < tile.rows; row += 32 / kChunksPerRow) {
+          Slice<kChunk> slice;
+          slice.load(static_cast<const uint16_t*>(tokens.x) +
+                         schedule_.source(tile, row) * tokens.row_stride,
+                     group * kGroup + chunk * kChunk - tokens.lead, tokens.columns,
+                     tokens.column_stride, p_.real);
+          const float scale = slice.group_scale(p_.pow2);
+          *swizzled<Slice<kChunk>::Codes>(ring_[stage].tokens, row, chunk) = slice.encode(scale);
+          if (chunk == 0) ring_.token_scales[stage][row] = scale;
+        }
+        fence_for_async_readers();
+        ring_.full[stage].arrive();
+      });
+    });
+  }
+
+  // Each warp group takes 64 of the features.
+  __device__ void multiply(int warp) {
+    const int feature = warp * 16 + lane_index() / 4, token = lane_index() % 4 * 2;
+    Position at;
+    uint32_t tile_parity = 0;
+    schedule_.for_each_tile([&](const Tile& tile) {
+      for (int pass = 0; pass < passes(); ++pass) {
+        float totals[kTokens / 2] = {};
+#pragma unroll 1
+        for (int group = first_group_; group < end_group_; ++group, at.advance(plan_.stages)) {
+          const Matrix weights(&ring_[at.stage]);
+          ring_.full[at.stage].wait(at.parity);
+          Product<kTokens> product;
+          product.multiply(weights.from_row(warp / 4 * 64), weights.from_row(kFeatures));
+          const float weight_scale = ring_.weight_scales[at.stage][0];
+#pragma unroll
+          for (int i = 0; i < kTokens / 2; ++i) {
+            const float token_scale = ring_.token_scales[at.stage][i / 4 * 8 + token + i % 2];
+            totals[i] += product.sums[i] * (token_scale * weight_scale);
+          }
+          __syncwarp();
+          if (lane_index() == 0) ring_.empty[at.stage].arrive();
+        }
+        ring_.sums_read.wait(tile_parity ^ 1);
+#pragma unroll
+        for (int i = 0; i < kTokens / 2; ++i) {
+          sums_[pass][i / 4 * 8 + token + i % 2][feature + i / 2 % 2 * 8] = totals[i];
+        }
+      }
+      exchange_sums(tile_parity);
+      store(tile, warp);
+      __syncwarp();
+      if (lane_index() < splits()) ring_.sums_read.arrive_at(lane_index());
+      tile_parity ^= 1;
+    });
+  }
+
+  // A block on its own spares itself the cluster's memory fence.
+  __device__ void exchange_sums(uint32_t parity) {
+    __syncwarp();
+    if (splits() == 1) {
+      if (lane_index() == 0) ring_.sums_written.arrive();
+      ring_.sums_written.wait(parity);
+    } else {
+      if (lane_index() < splits()) ring_.sums_written.publish_to(lane_index());
+      ring_.sums_written.wait_for_published(parity);
+    }
+  }
+
+  // A warp finishes one token at a time, four features to a lane. The cluster shares the tokens.
+  __device__ void store(const Tile& tile, int warp) const {
+    const int column = first_feature(tile, 0) + lane_index() * 4;
+    if (lane_index() * 4 >= plan_.tiling.features || column >= p_.out_columns()) return;
+#pragma unroll 1
+    for (int row = warp * splits() + rank_; row < tile.rows; row += kMathWarps * splits()) {
+      const int route = schedule_.route(tile, row);
+      const Slice<4>::Reals result = add_parts(tile, 0, row);
+      if (p_.is_gated()) {
+        store_gated<4>(p_, route, column, result, add_parts(tile, 1, row));
+      } else {
+        uint16_t* target =
+            static_cast<uint16_t*>(p_.out.rows) + int64_t{route} * p_.out_columns() + column;
+        *reinterpret_cast<Slice<4>::Reals*>(target) = result;
+      }
+    }
+  }
+
+  __device__ Slice<4>::Reals add_parts(const Tile& tile, int pass, int row) const {
+    const uint32_t place = cute::cast_smem_ptr_to_uint(&sums_[pass][row][lane_index() * 4]);
+    float4 parts[kLargestCluster] = {};
+#pragma unroll
+    for (int rank = 0; rank < kLargestCluster; ++rank) {
+      if (rank == splits()) break;
+      float4& part = parts[rank];
+      asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
+                   : "=f"(part.x), "=f"(part.y), "=f"(part.z), "=f"(part.w)
+                   : "r"(cute::set_block_rank(place, rank))
+                   : "memory");
+    }
+    float4 sum{};
+#pragma unroll
+    for (const float4& part : parts)
+      sum = {sum.x + part.x, sum.y + part.y, sum.z + part.z, sum.w + part.w};
+    if (p_.weights.is_per_channel) {
+      const float* scales = channel_scales(p_.weights, tile.expert) + first_feature(tile, pass);
+      const float4 scale = reinterpret_cast<const float4*>(scales)[lane_index()];
+      sum = {sum.x * scale.x, sum.y * scale.y, sum.z * scale.z, sum.w * scale.w};
+    }
+    return {pack(sum.x, sum.y, p_.real), pack(sum.z, sum.w, p_.real)};
+  }
+
+  const Plan& plan_;
+  const Problem& p_;
+  const Schedule schedule_;
+  Stages& ring_;
+  Sums* const sums_;
+  const int rank_, first_group_, end_group_;
+};
+
+template <int kTokens>
+__global__ void __launch_bounds__(kThreads, Narrow<kTokens>::kBlocksPerSm)
+    narrow_gemm(const __grid_constant__ Plan plan) {
+  extern __shared__ __align__(1024) uint8_t shared[];
+  Narrow<kTokens>(plan, shared).run();
+}
+
+template <int kTokens>
+void launch_with(const Problem& p, const Tiling& tiling, const Device& device) {
+  using Kernel = Narrow<kTokens>;
+  const int sums_bytes = (1 + p.is_gated()) * sizeof(typename Kernel::Sums);
+  const Needs needs{kTokens, tiling.features, tiling.features, 0, sums_bytes, Kernel::kBlocksPerSm};
+  launch<typename Kernel::Stages>(narrow_gemm<kTokens>, p, tiling, needs, device);
+}
+
+}  // namespace
+
+void launch_narrow(const Problem& p, const Tiling& tiling, const Device& device) {
+  require(tiling.features >= 8 && kGroup % tiling.features == 0 &&
+              (tiling.features == kGroup || !p.is_gated()),
+          "a narrow tile must divide a block of features, and a gated one must be a whole block");
+  require(1 <= tiling.cluster && tiling.cluster <= std::min(kLargestCluster, p.weights.groups),
+          "the depth cannot be split so many ways");
+  switch (tiling.tokens) {
+    case 8:
+      return launch_with<8>(p, tiling, device);
+    case 16:
+      return launch_with<16>(p, tiling, device);
+    case 32:
+      return launch_with<32>(p, tiling, device);
+    case 64:
+      return launch_with<64>(p, tiling, device);
+  }
+  require(false, "no narrow kernel has that tile");
+}
+
+}  // namespace blockfp8::cuda::hopper

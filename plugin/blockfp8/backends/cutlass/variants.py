@@ -1,0 +1,152 @@
+"""The kernels of csrc/cuda as variants, each with the ways in which it can run a GEMM."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import product
+from typing import Any
+
+import torch
+
+from blockfp8.backends.cutlass.cost import Tile, cycles, group_cycles, rows_of_tiles
+from blockfp8.backends.variants import Gemm, Launch, Variant, Work
+from blockfp8.formats import fp8
+from blockfp8.formats.fp8 import GROUP, ceil_div
+
+# As in csrc/cuda/hopper/problem.h.
+MOST_EXPERTS, MOST_UNSORTED_ROUTES, LARGEST_CLUSTER = 1024, 512, 8
+# Up to so many tokens, a narrow kernel can spare the quantizer its launch.
+MOST_QUANTIZED_DENSE, MOST_QUANTIZED_GATED = 8, 32
+MOST_DECODE_TOKENS = 64
+L2_WEIGHT_BYTES = 24 << 20  # a larger weight does not stay in L2 from one wave to the next
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hopper(Variant):
+    tile_tokens: int
+    tile_features: int
+
+    def tiling(self, launch: Launch) -> tuple[int, int, int]:
+        """Tokens, features and the blocks of a cluster, for the op."""
+        raise NotImplementedError
+
+
+class Narrow(Hopper):
+    """csrc/cuda/hopper/narrow.cu. A launch's `setting` divides the tile's features."""
+
+    def launches(self, gemm: Gemm, sm_count: int) -> Iterator[Launch]:
+        if gemm.experts > MOST_EXPERTS:
+            return
+        most_splits = max(1, min(LARGEST_CLUSTER, gemm.depth // GROUP // 2))
+        divisors = (1,) if gemm.is_gated else (1, 2, 4, 8)
+        passes, rows = 1 + gemm.is_gated, min(self.tile_tokens, 1 + gemm.rows_per_expert)
+        for splits, divisor in product(range(1, most_splits + 1), divisors):
+            features = self.tile_features // divisor
+            # The weights are the tensor cores' slow operand, however few the tokens.
+            group = group_cycles(self.tile_tokens + 24, self.tile_features, features + rows)
+            end = 300 + 6 * self.tile_tokens + (400 + 20 * splits if splits > 1 else 0)
+            blocks_per_sm = 2 if self.tile_tokens <= 32 else 1
+            tile = Tile(
+                self.tile_tokens, passes * features, passes * group, end, splits, blocks_per_sm
+            )
+            cost = cycles(gemm, tile, sm_count)
+            if self.tile_tokens < gemm.tokens <= MOST_DECODE_TOKENS:
+                # An expert with more tokens than a tile holds would be read more than once.
+                cost *= 1.4 * rows_of_tiles(gemm, self.tile_tokens)
+            quantizes = gemm.is_gated and gemm.tokens <= MOST_QUANTIZED_GATED
+            yield Launch(self, gemm.operands, cost, splits, quantizes, divisor)
+            if self.work is Work.LINEAR and gemm.tokens <= MOST_QUANTIZED_DENSE:
+                # It saves a launch, but the quantizer no longer hides the first loads of weights.
+                yield Launch(self, gemm.operands, 1.02 * cost, splits, True, divisor)
+
+    def tiling(self, launch: Launch) -> tuple[int, int, int]:
+        return self.tile_tokens, self.tile_features // launch.setting, launch.splits
+
+
+class Wide(Hopper):
+    """csrc/cuda/hopper/wide.cu. A launch's `setting` is how many blocks share their weights."""
+
+    def launches(self, gemm: Gemm, sm_count: int) -> Iterator[Launch]:
+        if gemm.experts > MOST_EXPERTS:
+            return
+        tokens, features = self.tile_tokens, self.tile_features
+        for blocks in (1, 2) if self.work is Work.LINEAR else (1,):
+            group = group_cycles(tokens, features, tokens + features / blocks)
+            tile = Tile(tokens, features, group, 500 + 4 * features + 200 * blocks)
+            whole_pairs = gemm._replace(tokens=ceil_div(gemm.tokens, 2 * tokens) * 2 * tokens)
+            cost = cycles(whole_pairs if blocks == 2 else gemm, tile, sm_count)
+            yield Launch(self, gemm.operands, cost, setting=blocks)
+
+    def tiling(self, launch: Launch) -> tuple[int, int, int]:
+        return self.tile_tokens, self.tile_features, launch.setting
+
+
+@dataclass(frozen=True, kw_only=True)
+class Builder(Variant):
+    """A row of csrc/cuda/builder/table.h. A launch's `setting` is its L2 swizzle."""
+
+    row: int
+    tile_tokens: int
+    tile_features: int
+    cluster: tuple[int, int]  # along the tokens and the features
+    is_for_hopper: bool
+
+    def launches(self, gemm: Gemm, sm_count: int) -> Iterator[Launch]:
+        tokens, features = self.tile_tokens, self.tile_features
+        sms = self.cluster[0]  # that share a tile
+        group = group_cycles(
+            max(tokens, 32) // sms, features, tokens / sms / self.cluster[1] + features / sms
+        )
+        cost = cycles(gemm, Tile(tokens, features, group, 1500), max(1, sm_count // sms))
+        if self.work is Work.FUSED_EXPERTS:  # it writes and reads each token's rows twice more
+            yield Launch(self, gemm.operands, 1.3 * cost)
+            return
+        yield Launch(self, gemm.operands, 1.1 * cost)
+        # Hopper's scheduler would round both counts of clusters up to a multiple of the swizzle.
+        counts = ceil_div(gemm.tokens, tokens), ceil_div(gemm.features, features * self.cluster[1])
+        for swizzle in 8, 4, 2:
+            divides = all(count % swizzle == 0 for count in counts) or not self.is_for_hopper
+            if divides and min(counts) >= swizzle:
+                helps = gemm.features * gemm.depth > L2_WEIGHT_BYTES
+                yield Launch(self, gemm.operands, (1.05 if helps else 1.12) * cost, setting=swizzle)
+                return
+
+
+_TAKES: dict[str, Any] = {
+    "activations": (fp8.E4M3, fp8.E4M3_POW2),
+    "uses_fp8_tensor_cores": True,
+}
+
+
+def hopper_variants() -> Iterator[Variant]:
+    takes = _TAKES | {
+        "weights": (fp8.BLOCKWISE, fp8.PER_CHANNEL),
+        "dtypes": (torch.bfloat16, torch.float16),
+    }
+    tiles: list[tuple[type[Hopper], int, int]] = [
+        (Narrow, tokens, 128) for tokens in (8, 16, 32, 64)
+    ]
+    tiles += [(Wide, 128, features) for features in (64, 96, 128, 160, 192, 256)]
+    for kind, tokens, features in tiles:
+        name = f"{kind.__name__.lower()}-{tokens}x{features}"
+        record: dict[str, Any] = takes | {"tile_tokens": tokens, "tile_features": features}
+        yield kind(name=name, work=Work.LINEAR, **record)
+        if kind is Narrow or features == 2 * GROUP:  # a gated tile has a block of gate and of up
+            yield kind(name=f"{name}-grouped", work=Work.GROUPED, **record)
+
+
+def builder_variants(major: int) -> Iterator[Variant]:
+    table = torch.ops.blockfp8.builder_table(major)
+    for first in range(0, len(table), 6):
+        row, is_grouped, tokens, features, *cluster = table[first : first + 6]
+        yield Builder(
+            name=f"builder-{tokens}x{features}{'-experts' if is_grouped else ''}",
+            work=Work.FUSED_EXPERTS if is_grouped else Work.LINEAR,
+            weights=(fp8.BLOCKWISE,),
+            dtypes=(torch.bfloat16,),
+            row=row,
+            tile_tokens=tokens,
+            tile_features=features,
+            cluster=(cluster[0], cluster[1]),
+            is_for_hopper=major == 9,
+            **_TAKES,
+        )

@@ -93,6 +93,18 @@ def test_experts_of_one_rank_among_several(variant, tokens, splits, dtype, block
     oracle.assert_experts_close(run(call), want(weights, call.x, owners[ids.cpu()], routing))
 
 
+def test_cutlass_splits_gate_and_up_over_the_largest_cluster():
+    weights, (x, ids, routing) = stacks(2, 2200, 128, GPU), batch(4, 2200, 2, 2, BF16, GPU)
+    call = call_of(
+        CUTLASS.variant(GPU, "narrow-8x128-grouped"), weights, x, Routes(ids.int(), 2), routing
+    )
+    for splits in 9, 16:
+        got = run(
+            call._replace(launches=(call.launches[0]._replace(splits=splits), call.launches[1]))
+        )
+        oracle.assert_experts_close(got, want(weights, x, ids, routing))
+
+
 @each_variant(Work.GROUPED)
 def test_the_fused_activation_gives_the_bits_of_separate_steps(variant):
     weights, (x, ids, routing) = stacks(2, 128, 256, GPU), batch(9, 128, 2, 2, BF16, GPU)

@@ -72,7 +72,7 @@ def test_launches_and_bytes_on_an_h100(marker, tmp_path):
 def test_dependent_launch_has_an_off_switch(tmp_path):
     tests = "tests/gpu/test_variants.py", "-k", "a_graph and cutlass and (narrow-8x or builder)"
     assert_tests_pass(90, *tests, GPUSIM_TRACE=tmp_path / "trace", BLOCKFP8_DEPENDENT_LAUNCH=0)
-    assert {launch.start for launch in read_trace(tmp_path / "trace")} == {"-"}
+    assert {launch.start for launch in read_trace(tmp_path / "trace")} == {"-", "host"}
 
 
 def test_the_tuner(tmp_path):

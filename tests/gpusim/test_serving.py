@@ -31,6 +31,8 @@ GEMMS = {
     "cutlass": ("^_ZN7cutlass|(narrow|wide)_gemm", "combine_routes"),
     "triton": ("^(grouped_)?gemm_kernel", "^combine_kernel"),
 }
+FUSED_NORM, FUSED_SILU = "rms_norm_per_block_quant", "silu_and_mul_per_block_quant"
+QUANTIZER = "quantize_groups|per_token_group_fp8_quant"
 CUTLASS_GEMM, TRITON_GEMM = GEMMS["cutlass"][0], GEMMS["triton"][0]
 # vLLM's MLA kernels take only the published sizes of a head.
 MLA_HEAD = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
@@ -139,9 +141,26 @@ def test_a_dense_model_compiled_and_in_graphs_after_a_start_on_dummy_weights(tmp
         assert "8 linear layers on cutlass." in server.log
         assert "Directly load" in server.log, "the compile cache was not used"
         assert "Graph capturing finished" in server.log
-        assert launches_of_a_step(server, tmp_path, CUTLASS_GEMM) == {CUTLASS_GEMM: 8}
+        # Of two layers' eight GEMMs, only each o_proj has a quantizer of its own.
+        counts = {CUTLASS_GEMM: 8, FUSED_NORM: 4, FUSED_SILU: 2, QUANTIZER: 2}
+        assert launches_of_a_step(server, tmp_path, *counts) == counts
+        graphs = "".join(file.read_text(errors="replace") for file in tmp_path.rglob("*.py"))
+        assert FUSED_NORM in graphs and FUSED_SILU in graphs
         assert_same_model(server, tmp_path)
     assert checked_backends(tmp_path) == ["cutlass"]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("kind", "flags"), [("qwen3", ()), ("llama", ("--enforce-eager",))])
+def test_a_step_takes_no_more_launches_than_with_stock_fp8(kind, flags, tmp_path):
+    """Of stock's GEMMs, only the one in Triton has PTX. Each of them is a single launch."""
+    save_fp8(random_model(kind, head_dim=64), tmp_path / "model")
+    counts = []
+    for method in QUANTIZED, ("--quantization", "fp8", "--linear-backend", "triton"):
+        with tiny(90, tmp_path, *ATTENTION, *flags, *method) as server:
+            counts.append(launches_of_a_step(server, tmp_path, "", FUSED_SILU))
+    print(f"Launches of a step, ours and stock's: {counts}")
+    assert counts[0][""] <= counts[1][""] and counts[0][FUSED_SILU] == 2
 
 
 @pytest.mark.long

@@ -19,6 +19,11 @@ CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
 HIDDEN, WIDTH, EXPERTS = 192, 160, 2
 
 
+@pytest.fixture(autouse=True)
+def with_one_sm(monkeypatch):
+    monkeypatch.setattr("blockfp8.ops.choice.sm_count", lambda device: 1)
+
+
 class Card(TorchFunctionMode):
     """Some of the CPU's memory passes for a GPU's, and an op that mixes the two kinds fails."""
 

@@ -15,23 +15,12 @@ using Output = cutlass::bfloat16_t;
 template <int kIndex>
 struct Collective {
   static constexpr GemmConfig kConfig = kGemms[kIndex];
-  static constexpr bool kIsSwapped = kConfig.operands == kSwapped;
   static constexpr bool kIsGrouped = kConfig.work == kGrouped;
   using Traits = ArchTraits<kConfig.arch, kConfig.work, kConfig.schedule>;
 
-  // CUTLASS computes D = A @ B^T. Of a thing that tokens and weights both have, A's and B's.
-  template <class OfTokens, class OfWeight>
-  using ForA = std::conditional_t<kIsSwapped, OfWeight, OfTokens>;
-  template <class OfTokens, class OfWeight>
-  using ForB = std::conditional_t<kIsSwapped, OfTokens, OfWeight>;
-  template <class T>
-  BLOCKFP8_HOST_DEVICE static cute::tuple<T, T> as_a_and_b(T of_tokens, T of_weight) {
-    return {kIsSwapped ? of_weight : of_tokens, kIsSwapped ? of_tokens : of_weight};
-  }
-
+  // CUTLASS computes D = A @ B^T. The tokens are A, and the weight is B.
   template <int kTokens, int kFeatures, int kDepth>
-  using ShapeMNK = cute::Shape<ForA<cute::Int<kTokens>, cute::Int<kFeatures>>,
-                               ForB<cute::Int<kTokens>, cute::Int<kFeatures>>, cute::Int<kDepth>>;
+  using ShapeMNK = cute::Shape<cute::Int<kTokens>, cute::Int<kFeatures>, cute::Int<kDepth>>;
   using Tile = ShapeMNK<kConfig.tile_tokens, kConfig.tile_features, kGroup>;
   using Cluster = ShapeMNK<kConfig.cluster_tokens, kConfig.cluster_features, 1>;
 
@@ -40,22 +29,20 @@ struct Collective {
   // each token lets the groups be parts of one matrix.
   static constexpr auto kTokenScales = kIsGrouped ? cute::UMMA::Major::K : cute::UMMA::Major::MN;
   static constexpr auto kWeightScales = cute::UMMA::Major::K;
-  using ScaleConfig = ForA<
-      cutlass::detail::Sm1xxBlockwiseScaleConfig<1, kGroup, kGroup, kTokenScales, kWeightScales>,
-      cutlass::detail::Sm1xxBlockwiseScaleConfig<kGroup, 1, kGroup, kWeightScales, kTokenScales>>;
+  using ScaleConfig =
+      cutlass::detail::Sm1xxBlockwiseScaleConfig<1, kGroup, kGroup, kTokenScales, kWeightScales>;
 
   template <class Layout>
   using Each = std::conditional_t<kIsGrouped, Layout*, Layout>;
   using RowMajor = Each<cutlass::layout::RowMajor>;
   using ColumnMajor = Each<cutlass::layout::ColumnMajor>;
-  using LayoutD = ForA<RowMajor, ColumnMajor>;  // the output is [tokens, features] either way
   static constexpr int kCodeAlignment = 16 / sizeof(Code);
   static constexpr int kOutputAlignment = 16 / sizeof(Output);
 
   using Epilogue = typename epilogue::collective::CollectiveBuilder<
       typename Traits::Tag, cutlass::arch::OpClassTensorOp, Tile, Cluster,
-      epilogue::collective::EpilogueTileAuto, float, float, void, LayoutD, kOutputAlignment, Output,
-      LayoutD, kOutputAlignment, typename Traits::Epilogue>::CollectiveOp;
+      epilogue::collective::EpilogueTileAuto, float, float, void, RowMajor, kOutputAlignment,
+      Output, RowMajor, kOutputAlignment, typename Traits::Epilogue>::CollectiveOp;
 
   using Built = typename gemm::collective::CollectiveBuilder<
       typename Traits::Tag, cutlass::arch::OpClassTensorOp, Code,

@@ -17,34 +17,29 @@ struct DenseGemm {
     constexpr GemmConfig kConfig = kGemms[kIndex];
     if constexpr (kConfig.arch == kSm90) {
       using Mainloop = typename Parts::Mainloop;
-      return kConfig.schedule == kPingpong ||
-             (Parts::kIsSwapped ? Mainloop::IsTmaLoadSFB : Mainloop::IsTmaLoadSFA);
+      return kConfig.schedule == kPingpong || Mainloop::IsTmaLoadSFA;
     }
     return kConfig.arch == kSm100;
   }
 
   static typename Kernel::Arguments arguments(const DenseProblem& p, const Device& device) {
-    const auto [m, n] = Parts::as_a_and_b(p.tokens, p.features);
-    const auto [a, b] = Parts::as_a_and_b(p.codes, p.weight);
-    const auto [a_scales, b_scales] = Parts::as_a_and_b(p.scales, p.weight_scales);
     // Scale layouts are made for the padded token count, so any real one is aligned for TMA.
-    const auto [scale_m, scale_n] = Parts::as_a_and_b(int(scale_pitch(p.tokens)), p.features);
-    const auto scale_shape = cute::make_shape(scale_m, scale_n, p.depth, 1);
+    const auto scale_shape = cute::make_shape(int(scale_pitch(p.tokens)), p.features, p.depth, 1);
     const auto code_stride = cute::make_stride(int64_t{p.depth}, cute::_1{}, int64_t{0});
 
     typename Kernel::Arguments args{};
     args.mode = gemm::GemmUniversalMode::kGemm;
-    args.problem_shape = {m, n, p.depth, 1};
-    args.mainloop = {reinterpret_cast<const Code*>(a),
+    args.problem_shape = {p.tokens, p.features, p.depth, 1};
+    args.mainloop = {reinterpret_cast<const Code*>(p.codes),
                      code_stride,
-                     reinterpret_cast<const Code*>(b),
+                     reinterpret_cast<const Code*>(p.weight),
                      code_stride,
-                     a_scales,
+                     p.scales,
                      ScaleConfig::tile_atom_to_shape_SFA(scale_shape),
-                     b_scales,
+                     p.weight_scales,
                      ScaleConfig::tile_atom_to_shape_SFB(scale_shape)};
     args.epilogue.ptr_D = static_cast<Output*>(p.out);
-    cute::get<Parts::kIsSwapped ? 1 : 0>(args.epilogue.dD) = p.features;
+    cute::get<0>(args.epilogue.dD) = p.features;
     args.hw_info = {device.index, device.sm_count};
     args.scheduler.max_swizzle_size = p.swizzle;
     return args;

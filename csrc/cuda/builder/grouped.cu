@@ -12,7 +12,7 @@ constexpr int kRouteThreads = 1024;
 // A counting sort by one block, which also describes each expert's GEMMs. The order within an
 // expert differs from run to run, but no row's result depends on its place.
 template <int kIndex>
-__global__ void __launch_bounds__(kRouteThreads)
+__global__ void __launch_bounds__(kRouteThreads, 1)
     route(const Routes routes, const GroupedLayer<kIndex> layer) {
   extern __shared__ int32_t counts[];
   int32_t *slots = layer.scratch.slots, *first_slots = layer.scratch.first_slots;

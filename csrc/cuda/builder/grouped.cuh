@@ -25,21 +25,16 @@ class GroupedGemm {
 
   __device__ void describe(int64_t expert, int64_t first_slot, int slots) const {
     const int features = projection_.features, depth = projection_.depth();
-    const auto [m, n] = Parts::as_a_and_b(slots, features);
-    const auto [a, b] = Parts::template as_a_and_b<const uint8_t*>(rows_.codes + first_slot * depth,
-                                                                   projection_.weight_of(expert));
-    const auto [a_scales, b_scales] = Parts::template as_a_and_b<const float*>(
-        rows_.scales + first_slot * projection_.groups, projection_.scales_of(expert));
-    shapes_[expert] = {m, n, depth};
-    a_[expert] = reinterpret_cast<const Code*>(a);
-    b_[expert] = reinterpret_cast<const Code*>(b);
+    shapes_[expert] = {slots, features, depth};
+    a_[expert] = reinterpret_cast<const Code*>(rows_.codes + first_slot * depth);
+    b_[expert] = reinterpret_cast<const Code*>(projection_.weight_of(expert));
     cute::get<0>(code_strides_[expert]) = depth;
-    a_scales_[expert] = a_scales;
-    b_scales_[expert] = b_scales;
+    a_scales_[expert] = rows_.scales + first_slot * projection_.groups;
+    b_scales_[expert] = projection_.scales_of(expert);
     a_scale_layouts_[expert] = ScaleConfig::tile_atom_to_shape_SFA(shapes_[expert]);
     b_scale_layouts_[expert] = ScaleConfig::tile_atom_to_shape_SFB(shapes_[expert]);
     d_[expert] = reinterpret_cast<Output*>(rows_.products + first_slot * features);
-    cute::get<Parts::kIsSwapped ? 1 : 0>(d_strides_[expert]) = features;
+    cute::get<0>(d_strides_[expert]) = features;
   }
 
   typename Kernel::Arguments arguments(const Device& device) const {

@@ -12,38 +12,27 @@ namespace blockfp8::cuda::builder {
 // A family of GPUs, by the major number of its compute capability.
 enum Arch { kSm90 = 9, kSm100 = 10, kSm120 = 12 };
 enum Work { kDense, kGrouped };  // grouped kernels have a problem for each expert
-// Tensor cores take many rows of their left operand at a time, so few tokens go on the right.
-enum Operands { kPlain, kSwapped };
 // Two warp groups share a tile or take turns; on sm100, one SM or a pair of them has a tile.
 enum Schedule { kCooperative, kPingpong, kOneSm, kTwoSms };
 
 struct GemmConfig {
   Arch arch;
   Work work;
-  Operands operands;
   int tile_tokens, tile_features;
   int cluster_tokens, cluster_features;
   Schedule schedule;
 };
 
-// On sm90, these are candidates beside the kernels of hopper/, where those may not be the faster.
+// These are candidates beside the kernels of gemm/, for many tokens, where those may not be faster.
 // clang-format off
 constexpr GemmConfig kGemms[] = {
-    {kSm90,  kDense,   kPlain,    64, 128, 1, 1, kPingpong},
-    {kSm90,  kDense,   kPlain,   128, 128, 1, 2, kCooperative},
-    {kSm90,  kGrouped, kPlain,   128, 128, 1, 1, kCooperative},
-    {kSm100, kDense,   kSwapped,  16, 128, 1, 1, kOneSm},
-    {kSm100, kDense,   kPlain,   256, 128, 2, 1, kTwoSms},
-    {kSm100, kGrouped, kPlain,   128, 128, 1, 1, kOneSm},
-    {kSm120, kDense,   kSwapped,  32, 128, 1, 1, kCooperative},
-    {kSm120, kDense,   kPlain,   128, 128, 1, 1, kCooperative},
-    {kSm120, kGrouped, kPlain,   128, 128, 1, 1, kCooperative},
-    {kSm100, kGrouped, kSwapped,  16, 128, 1, 1, kOneSm},
-    {kSm120, kGrouped, kSwapped,  32, 128, 1, 1, kCooperative},
-    {kSm100, kDense,   kSwapped,  64, 128, 1, 1, kOneSm},
-    {kSm120, kDense,   kSwapped,  64, 128, 1, 1, kCooperative},
-    {kSm100, kDense,   kPlain,   128, 128, 1, 1, kOneSm},
-    {kSm100, kDense,   kSwapped,  32, 128, 1, 1, kOneSm},
+    {kSm90,  kDense,    64, 128, 1, 1, kPingpong},
+    {kSm90,  kDense,   128, 128, 1, 2, kCooperative},
+    {kSm90,  kGrouped, 128, 128, 1, 1, kCooperative},
+    {kSm100, kDense,   256, 128, 2, 1, kTwoSms},
+    {kSm100, kGrouped, 128, 128, 1, 1, kOneSm},
+    {kSm120, kDense,   128, 128, 1, 1, kCooperative},
+    {kSm120, kGrouped, 128, 128, 1, 1, kCooperative},
 };
 // clang-format on
 

@@ -49,6 +49,10 @@ inline int resident_clusters(Kernel kernel, const Device& device, int cluster, i
   if (clusters) return clusters;
   check_launch("Hopper", cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                               most_shared_bytes));
+  if (cluster > kPortableCluster) {
+    check_launch("Hopper",
+                 cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
+  }
   if (cluster == 1) {
     check_launch("Hopper", cudaOccupancyMaxActiveBlocksPerMultiprocessor(&clusters, kernel,
                                                                          kThreads, shared_bytes));

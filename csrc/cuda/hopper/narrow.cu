@@ -216,20 +216,22 @@ class Narrow {
 
   __device__ Slice<4>::Reals add_parts(const Tile& tile, int pass, int row) const {
     const uint32_t place = cute::cast_smem_ptr_to_uint(&sums_[pass][row][lane_index() * 4]);
-    float4 parts[kLargestCluster] = {};
-#pragma unroll
-    for (int rank = 0; rank < kLargestCluster; ++rank) {
-      if (rank == splits()) break;
-      float4& part = parts[rank];
-      asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
-                   : "=f"(part.x), "=f"(part.y), "=f"(part.z), "=f"(part.w)
-                   : "r"(cute::set_block_rank(place, rank))
-                   : "memory");
-    }
     float4 sum{};
+#pragma unroll 1
+    for (int first = 0; first < splits(); first += kPortableCluster) {
+      float4 parts[kPortableCluster] = {};  // whose loads are in flight together
 #pragma unroll
-    for (const float4& part : parts)
-      sum = {sum.x + part.x, sum.y + part.y, sum.z + part.z, sum.w + part.w};
+      for (int i = 0; i < kPortableCluster; ++i) {
+        if (first + i == splits()) break;
+        asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
+                     : "=f"(parts[i].x), "=f"(parts[i].y), "=f"(parts[i].z), "=f"(parts[i].w)
+                     : "r"(cute::set_block_rank(place, first + i))
+                     : "memory");
+      }
+#pragma unroll
+      for (const float4& part : parts)
+        sum = {sum.x + part.x, sum.y + part.y, sum.z + part.z, sum.w + part.w};
+    }
     if (p_.weights.is_per_channel) {
       const float* scales = channel_scales(p_.weights, tile.expert) + first_feature(tile, pass);
       const float4 scale = reinterpret_cast<const float4*>(scales)[lane_index()];

@@ -8,7 +8,8 @@ namespace blockfp8::cuda::hopper {
 
 constexpr int kMostExperts = 1024;        // on one rank
 constexpr int kMostUnsortedRoutes = 512;  // that each thread block sorts for itself
-constexpr int kLargestCluster = 8;
+// Every GPU takes a cluster of the first size. One with whole GPCs takes the second.
+constexpr int kPortableCluster = 8, kLargestCluster = 16;
 
 // Either codes with their scales, or real values, which the narrow kernels quantize as they load.
 struct Tokens {

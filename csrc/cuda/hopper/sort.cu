@@ -65,7 +65,7 @@ __global__ void __launch_bounds__(kSortThreads)
 
 void launch_sort(const Routes& routes, int32_t* sorted, int32_t* counts, cudaStream_t stream) {
   const int blocks = std::min<int64_t>(
-      kLargestCluster, ceil_div(routes.count, kLeastRoutesPerThread * kSortThreads));
+      kPortableCluster, ceil_div(routes.count, kLeastRoutesPerThread * kSortThreads));
   DependentLaunch(blocks, kSortThreads, stream, 0, blocks)
       .run("sorting", sort_routes, routes, sorted, counts);
 }

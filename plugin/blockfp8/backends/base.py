@@ -55,10 +55,12 @@ class Activations(NamedTuple):
 
     def pitched_scales(self) -> Tensor:
         """The scales as our quantizers lay them out, for kernels that take no strides."""
-        tokens = len(self.codes)
-        if self.scales.is_contiguous() and self.scales.shape[1] == scale_pitch(tokens):
+        (groups, length), tokens = self.scales.shape, self.codes.shape[0]
+        if self.scales.is_contiguous() and length == scale_pitch(tokens):
             return self.scales
-        return pad(self.scales[:, :tokens], (0, scale_pitch(tokens) - tokens)).contiguous()
+        pitched = self.scales.new_empty((groups, scale_pitch(tokens)))
+        pitched[:, :tokens] = self.scales[:, :tokens]  # no result depends on the rest
+        return pitched
 
 
 def scale_pitch(tokens: int) -> int:
@@ -126,7 +128,7 @@ class Backend(ABC):
         return None
 
     def needs_startup_check(self, device: torch.device) -> bool:
-        return device.type == "cuda"
+        return device.type == "cuda" and self.is_for(device)
 
     @abstractmethod
     def variants(self, device: torch.device) -> list[Variant]:

@@ -6,7 +6,7 @@ from torch import Tensor
 from blockfp8._native import load_library
 from blockfp8.backends.base import Activations, Backend, ExpertsCall, Input, Packed, Routes
 from blockfp8.backends.variants import Launch, Variant, Work
-from blockfp8.formats import q3k
+from blockfp8.formats import fp8, q3k
 from blockfp8.formats.base import ActivationFormat
 from blockfp8.formats.fp8 import FP8, Block, FP8Tensor, block_extent, grid_shape
 from blockfp8.formats.q3k import Q3KTensor

@@ -64,7 +64,9 @@ def experts(
             chunk = [each[start : start + chunk_tokens] for each in chunk]
         launches = layer.choose(min(chunk_tokens, tokens - start))
         inputs = chunk[0], Routes(chunk[1], count, expert_map), chunk[2]
-        run_experts(layer.backend, ExpertsCall(*inputs, gate_up, down, activation, launches, chunk[3]))
+        run_experts(
+            layer.backend, ExpertsCall(*inputs, gate_up, down, activation, launches, chunk[3])
+        )
     return out
 
 
@@ -75,7 +77,12 @@ def formats_of(operands: Iterable[Operands]) -> str:
 
 @cache
 def _chooser(
-    backend: str, device: torch.device, dtype: torch.dtype, formats: str, routes: float, *shapes: torch.Size
+    backend: str,
+    device: torch.device,
+    dtype: torch.dtype,
+    formats: str,
+    routes: float,
+    *shapes: torch.Size,
 ) -> Chooser:
     names = formats.split(";")
     gemms = tuple(

@@ -74,6 +74,8 @@ class ExpertsChecks(Subject):
                 # Over two tiles for each SM, and more experts than a warp schedules at once.
                 experts = max(35, sm_count(self.device) + 3)
                 yield self._case("many tiles", _random_layer(operands, experts), 4 * experts, 4)
+                # Few tiles and a long depth, which is split among SMs.
+                yield self._case("long rows", _random_layer(operands, 3, 2100), 2, top_k=2)
                 replay = partial(self._graph_replay, _random_layer(operands, 5, 208, 2))
                 yield Case("experts, CUDA graph captured on ids of -1", replay)
 

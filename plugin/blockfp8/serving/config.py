@@ -65,6 +65,12 @@ class BlockFp8Config(QuantizationConfig):
     def get_min_capability(cls) -> int:
         return 80
 
+    def has_blocked_weights(self) -> bool:
+        """With this, vLLM turns on the passes that fuse its quantizer; see fusion.py."""
+        from vllm.platforms import current_platform
+
+        return current_platform.is_cuda() and (self.scheme or Scheme()).activations != "unquantized"
+
     @staticmethod
     def get_config_filenames() -> list[str]:
         return []

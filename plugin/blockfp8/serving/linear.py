@@ -17,6 +17,7 @@ from blockfp8.ops.warmup import Warmup
 from blockfp8.serving import summary
 from blockfp8.serving.backend import choose_backend
 from blockfp8.serving.compile_cache import CacheKey
+from blockfp8.serving.fusion import FusedQuantizer
 from blockfp8.serving.linear_loader import LinearLoader, Loaded, MixedRuns
 from blockfp8.serving.source import Source
 from blockfp8.serving.updates import LayerWeights
@@ -29,6 +30,7 @@ class BlockFp8LinearMethod(LinearMethodBase):
         self.scale_name = source.scale_name
         self.placement = Placement(lead=0, outputs=())  # until the weights are packed
         self.mixed_runs: MixedRuns = ()
+        self.fused_quantizer: FusedQuantizer | None = None
         self._unquantized_linear = torch.nn.functional.linear
         if envs.VLLM_BATCH_INVARIANT and current_platform.is_cuda_alike():
             self._unquantized_linear = linear_batch_invariant
@@ -82,6 +84,9 @@ class BlockFp8LinearMethod(LinearMethodBase):
         recipe = self.backend.name, str(self.operands), self.placement, self.mixed_runs
         self.cache_key.add(self.name, list(parameters), packed.codes.shape, recipe)
         rows, columns = self.shape[0] - sum(map(len, loaded.unquantized)), self.shape[1]
+        if not self.mixed_runs:  # whose unquantized parts need the real input
+            lead = self.placement.lead
+            self.fused_quantizer = FusedQuantizer.of(layer, self.name, self.operands, columns, lead)
         summary.record(layer, "linear", self.choice, [(packed, rows * columns)])
         gemm = Gemm.of(self.operands, packed.codes.shape)
         kernels = chooser(self.backend, packed.codes.device, Work.LINEAR, (gemm,))
@@ -98,12 +103,14 @@ class BlockFp8LinearMethod(LinearMethodBase):
         return torch.cat([reals[start:end] for start, end in loaded.placement.outputs])
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        if x.dtype == FP8:  # with FP8 prefill, MLA passes its cache's own values
+        # With FP8 prefill, MLA passes its cache's own values.
+        if isinstance(x, Tensor) and x.dtype == FP8:
             x = x.to(layer.params_dtype)
         parameters = layer._parameters  # reading them as attributes takes a slow path in Module
         packed = parameters["weight"], parameters[self.scale_name]
         if not self.mixed_runs:
-            return self.placement.multiply(self.backend, self.operands, x, *packed, bias)
+            given = self.fused_quantizer(x) if self.fused_quantizer else x
+            return self.placement.multiply(self.backend, self.operands, given, *packed, bias)
 
         rest = {True: self._unquantized_linear(x, layer.unquantized_weight)}
         if packed[0].shape[0]:

@@ -12,7 +12,8 @@ namespace gpusim {
 namespace {
 
 constexpr size_t kLongestName = 120;  // in a message; CUTLASS's have thousands of characters
-constexpr u64 kLargestPortableCluster = 8;
+// An H100 and a B200 take the larger cluster from a kernel that has asked for it.
+constexpr u64 kLargestPortableCluster = 8, kLargestCluster = 16;
 
 void apply(std::span<const CUlaunchAttribute> attributes, LaunchShape& shape) {
   for (const auto& [id, padding, value] : attributes) {
@@ -31,7 +32,10 @@ const char* objection(const Kernel& kernel, const LaunchShape& shape) {
   if (volume(kernel.required_block) && shape.block != kernel.required_block)
     return "not the block that it requires";
   if (!volume(shape.grid) || shape.grid[1] > 65535 || shape.grid[2] > 65535) return "a bad grid";
-  const u64 most_blocks = card().major < 9 ? 1 : kLargestPortableCluster;
+  const bool may_be_large = kernel.allows_large_clusters && card().major <= 10;
+  const u64 most_blocks = card().major < 9 ? 1
+                          : may_be_large   ? kLargestCluster
+                                           : kLargestPortableCluster;
   if (!volume(shape.cluster) || volume(shape.cluster) > most_blocks) return "a bad size of cluster";
   for (int axis = 0; axis < 3; ++axis) {
     if (shape.grid[axis] % shape.cluster[axis]) return "the grid is not whole clusters";
@@ -82,8 +86,11 @@ int launch(Kernel* kernel, const CUlaunchConfig& config, void** arguments) {
 
 int set_function_attribute(Kernel* kernel, int which, int value) {
   if (!kernel) return CUDA_ERROR_NO_BINARY_FOR_GPU;
-  if (which == CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT) return 0;   // a hint
-  if (which == CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED) return 0;  // none is launched
+  if (which == CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT) return 0;  // a hint
+  if (which == CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED) {
+    kernel->allows_large_clusters = value;
+    return 0;
+  }
   // With no message: this is how Triton asks whether a driver has some newer attribute.
   if (which != CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES) return CUDA_ERROR_INVALID_VALUE;
   if (value + kernel->static_shared > card().shared_per_block) {

@@ -79,6 +79,7 @@ struct Kernel {
   Triple required_block = {}, required_cluster = {};
   u32 static_shared = 0, dynamic_alignment = 16;
   int dynamic_limit = -1;  // once cudaFuncSetAttribute has set it
+  bool allows_large_clusters = false;
   bool lets_dependents_start = false;
 };
 

@@ -49,7 +49,7 @@ def rows_of_tiles(gemm: Gemm, tile_tokens: int) -> float:
         return ceil_div(gemm.tokens, tile_tokens)
     rows = gemm.tokens * gemm.routes_per_token / active_experts(gemm)
     # Real routing is uneven, so some experts overflow a tile that holds the average.
-    return max(rows / tile_tokens + 0.5, 1 + 0.4 * rows / tile_tokens)
+    return max(rows / tile_tokens + 0.5, 1 + 0.4 * min(1, rows / tile_tokens) ** 2)
 
 
 def cycles(gemm: Gemm, tile: Tile, sm_count: int) -> float:

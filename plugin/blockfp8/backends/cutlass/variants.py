@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from blockfp8.backends.cutlass.cost import Tile, cycles, group_cycles, rows_of_tiles
+from blockfp8.backends.cutlass.cost import SMS_PER_GPC, Tile, cycles, group_cycles, rows_of_tiles
 from blockfp8.backends.variants import Gemm, Launch, Variant, Work
 from blockfp8.formats import fp8
 from blockfp8.formats.fp8 import GROUP, ceil_div
 
 # As in csrc/cuda/hopper/problem.h.
-MOST_EXPERTS, MOST_UNSORTED_ROUTES, LARGEST_CLUSTER = 1024, 512, 8
+MOST_EXPERTS, MOST_UNSORTED_ROUTES, PORTABLE_CLUSTER = 1024, 512, 8
 # Up to so many tokens, a narrow kernel can spare the quantizer its launch.
 MOST_QUANTIZED_DENSE, MOST_QUANTIZED_GATED = 8, 32
 MOST_DECODE_TOKENS = 64
@@ -36,7 +36,10 @@ class Narrow(Hopper):
     def launches(self, gemm: Gemm, sm_count: int) -> Iterator[Launch]:
         if gemm.experts > MOST_EXPERTS:
             return
-        most_splits = max(1, min(LARGEST_CLUSTER, gemm.depth // GROUP // 2))
+        most_splits = max(1, min(PORTABLE_CLUSTER, gemm.depth // GROUP // 2))
+        # A gated tile cannot be narrower, so one token needs a GPC's worth of blocks for each.
+        if gemm.is_gated and self.tile_tokens == 8 and sm_count >= 8 * SMS_PER_GPC:
+            most_splits = min(SMS_PER_GPC, gemm.depth // GROUP)
         divisors = (1,) if gemm.is_gated else (1, 2, 4, 8)
         passes, rows = 1 + gemm.is_gated, min(self.tile_tokens, 1 + gemm.rows_per_expert)
         for splits, divisor in product(range(1, most_splits + 1), divisors):

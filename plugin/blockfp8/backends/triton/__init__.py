@@ -46,7 +46,7 @@ class Triton(Backend):
     def linear(self, x: Input, weight: Packed, launch: Launch, lead: int = 0) -> Tensor:
         x, tiling = self.quantized(x, launch, lead), launch.variant
         assert isinstance(tiling, Tiling)
-        (tokens, depth), features, scales = x.codes.shape, len(weight.codes), x.pitched_scales()
+        (tokens, depth), features, scales = x.codes.shape, len(weight.codes), x.scales.contiguous()
         out = x.codes.new_empty((tokens, features), dtype=launch.operands.dtype)
         if not out.numel():
             return out
@@ -88,7 +88,7 @@ class Triton(Backend):
     ) -> None:
         x, tiling = self.quantized(x, launch), launch.variant
         assert isinstance(tiling, Tiling)
-        (count, features), experts, scales = out.shape, routes.experts, x.pitched_scales()
+        (count, features), experts, scales = out.shape, routes.experts, x.scales.contiguous()
         token_tiles = count // tiling.tile_tokens + min(experts, count)
         grid = (token_tiles * ceil_div(features, tiling.tile_features),)
         with torch.cuda.device_of(out):

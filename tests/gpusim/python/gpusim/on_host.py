@@ -1,8 +1,10 @@
 """Runs a CUDA op as a CPU function over the same memory: at once, or whenever its graph replays."""
 
 import ctypes
+import os
 import traceback
 from functools import partial
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -28,7 +30,9 @@ def run_on_host(op, function, *args, **kwargs):
         for name, value in kwargs.items()
         if any(value is each for each in returned if isinstance(each, Tensor)) and not value.numel()
     }
-    compute = partial(function, *_each(_as_cpu, args), **_each(_as_cpu, kwargs) | resized)
+    compute = partial(
+        _traced, op, function, *_each(_as_cpu, args), **_each(_as_cpu, kwargs) | resized
+    )
     if not is_capturing:
         outlines = _as_list(op, compute())
     elif all(each is not None for each in returned) and not resized:
@@ -43,6 +47,14 @@ def run_on_host(op, function, *args, **kwargs):
     else:
         _copy(destinations, outlines)
     return results[0] if len(results) == 1 else tuple(results) or None
+
+
+def _traced(op, function, /, *args, **kwargs):
+    """On a card this would be a launch, so it gets a line too. Its sizes are unknown."""
+    if file := os.environ.get("GPUSIM_TRACE"):
+        with Path(file).open("a") as trace:
+            print(op.name(), "- - - host 0 0 0 0", file=trace)
+    return function(*args, **kwargs)
 
 
 def leaves(value):

@@ -12,6 +12,7 @@ from torch.nn.functional import silu
 from gpusim.on_host import run_on_host
 
 _libraries = []
+_FUSED_QUANTIZER = 1 / 512, -448, 448, False  # the least amax, the range, and no powers of two
 
 
 def install():
@@ -23,6 +24,8 @@ def install():
             rotary_embedding,
             merge_attn_states,
             per_token_group_fp8_quant,
+            rms_norm_per_block_quant,
+            silu_and_mul_per_block_quant,
         ],
         "_C_cache_ops": [concat_and_cache_mla, gather_and_maybe_dequant_cache],
         "_moe_C": [topk_softmax, moe_align_block_size, moe_sum],
@@ -86,6 +89,20 @@ def per_token_group_fp8_quant(x, codes, scales, size, least_amax, low, high, is_
     exact = groups.abs().amax(-1).clamp(min=least_amax) / high
     scales.copy_(exact.log2().ceil().exp2() if is_pow2 else exact)
     codes.copy_((groups / scales[..., None]).clamp(low, high).flatten(-2))
+
+
+def rms_norm_per_block_quant(codes, x, weight, scales, epsilon, limit, residual, size, *layout):
+    assert limit is None, "the simulator lacks a limit on scales"
+    rms_norm(
+        normal := torch.empty_like(x), x if residual is None else residual.add_(x), weight, epsilon
+    )
+    per_token_group_fp8_quant(normal, codes, scales, size, *_FUSED_QUANTIZER)
+
+
+def silu_and_mul_per_block_quant(codes, x, scales, size, limit=None, *layout):
+    assert limit is None, "the simulator lacks a limit on scales"
+    silu_and_mul(gated := torch.empty(codes.shape), x.float())
+    per_token_group_fp8_quant(gated, codes, scales, size, *_FUSED_QUANTIZER)
 
 
 def topk_softmax(weights, ids, source_rows, logits, renormalize, bias=None, is_padding=None):

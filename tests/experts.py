@@ -6,10 +6,10 @@ import blockfp8
 from tests import oracle
 
 
-def stacks(experts, hidden, width, device="cpu", block=(128, 128)):
+def stacks(experts, hidden, width, device="cpu", block=(128, 128), pow2=False):
     return [
         blockfp8.quantize(
-            torch.stack([oracle.uneven(*shape) for _ in range(experts)]).to(device) / 8, block
+            torch.stack([oracle.uneven(*shape) for _ in range(experts)]).to(device) / 8, block, pow2
         )
         for shape in [(width, hidden), (width, hidden), (hidden, width)]
     ]

@@ -35,6 +35,7 @@ def each_variant_for(work, activations=fp8.E4M3, on_gpus_only=False):
             for v in b.variants(d)
             if v.work & work and activations in v.activations
             if b.needs_startup_check(d) or not on_gpus_only
+            if on_gpus_only or not v.needs_pow2  # tests/gpu has weights for those
         ],
     )
 
@@ -49,8 +50,8 @@ def pack_on(backend, device, weight):
 
 def launches(variant, x, packed, activations=None, routes=1, is_gated=False):
     """Every way in which a variant can multiply these, the one that it prefers first."""
-    activations = activations or packed.encoding.format.activations()
-    operands = Operands(packed.encoding, activations, x.dtype)
+    activations = activations or packed.encoding.format.activations(variant.needs_pow2)
+    operands = Operands(packed.encoding, activations, x.dtype, variant.needs_pow2)
     gemm = Gemm.of(operands, packed.codes.shape, max(1, len(x)), routes)._replace(is_gated=is_gated)
     return sorted(variant.launches(gemm, sm_count(x.device)), key=lambda launch: launch.cost)
 

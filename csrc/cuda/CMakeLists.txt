@@ -1,12 +1,12 @@
 add_torch_library(cuda bindings.cpp combine.cu quantize.cu quantize_rows.cu builder/bindings.cpp
-  builder/steps.cu)
+  builder/steps.cu gemm/bindings.cpp gemm/sort.cu)
 compile_for(cuda ${BLOCKFP8_ARCHITECTURES})
 list(JOIN BLOCKFP8_ARCHITECTURES "," built)
 target_compile_definitions(cuda PRIVATE USE_CUDA)
-set_source_files_properties(builder/bindings.cpp PROPERTIES
+set_source_files_properties(builder/bindings.cpp gemm/bindings.cpp PROPERTIES
   COMPILE_DEFINITIONS BLOCKFP8_BUILT_SMS=${built})
 target_include_directories(cuda SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
-target_link_libraries(cuda PRIVATE torch_cuda)
+target_link_libraries(cuda PRIVATE torch_cuda cutlass)
 
 function(add_kernels name sm)
   add_library(${name} OBJECT ${ARGN})
@@ -15,10 +15,10 @@ function(add_kernels name sm)
   target_link_libraries(cuda PRIVATE ${name})
 endfunction()
 
-if(90 IN_LIST BLOCKFP8_ARCHITECTURES)
-  target_sources(cuda PRIVATE hopper/bindings.cpp)
-  add_kernels(hopper 90 hopper/narrow.cu hopper/wide.cu hopper/sort.cu)
-endif()
+foreach(sm IN LISTS BLOCKFP8_ARCHITECTURES)
+  add_kernels(own_gemms_${sm} ${sm} gemm/narrow.cu gemm/wide.cu)
+  target_compile_definitions(own_gemms_${sm} PRIVATE BLOCKFP8_SM=${sm})
+endforeach()
 
 # One translation unit for each builder kernel, so that they build side by side.
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS builder/table.h)

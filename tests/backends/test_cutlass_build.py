@@ -9,7 +9,7 @@ import pytest
 import triton
 
 from blockfp8._native import library_path
-from blockfp8.backends.cutlass.variants import hopper_variants
+from blockfp8.backends.cutlass.variants import own_variants
 from blockfp8.backends.variants import Work
 from tests.paths import NATIVE_TEST_BUILD, ROOT
 
@@ -43,26 +43,31 @@ def test_each_row_is_one_kernel_on_its_architectures_fp8_tensor_cores():
     assert sorted(found) == sorted(ROWS)
 
 
-def test_hoppers_own_kernels_keep_products_in_flight_and_rewrite_no_tensor_map():
+@pytest.mark.parametrize("sm", FP8_INSTRUCTIONS)
+def test_our_own_kernels_start_early_and_use_the_tensor_cores_as_they_should(sm):
     own = {
         name: code
-        for _, name, code in kernels(dump("--dump-sass"))
-        if re.search("(narrow|wide)_gemm", name)
+        for arch, name, code in kernels(dump("--dump-sass"))
+        if arch == sm and re.search("(narrow|wide)_gemm", name)
     }
-    assert len(own) == sum(variant.work is Work.LINEAR for variant in hopper_variants())
+    assert len(own) == sum(variant.work is Work.LINEAR for variant in own_variants(int(sm) // 10))
     for name, code in own.items():
-        # Where ptxas serialises them, every product ends a batch, and not each fourth.
-        ends_batch = ["gsb0" in line for line in re.findall(r"QGMMA\S*E4M3\.E4M3.*", code)]
-        assert ends_batch and ends_batch == [False, False, False, True] * (len(ends_batch) // 4), (
-            name
-        )
-        assert "ACQBULK" in code and "UTMALDG" in code, name
+        products = re.findall(FP8_INSTRUCTIONS[sm] + ".*", code)
+        assert products and "ACQBULK" in code and "UTMALDG" in code, name
         assert ("USETMAXREG" in code) == ("wide" in name), name
+        if sm == "90":  # where ptxas serialises them, each ends a batch, and not each fourth
+            assert ["gsb0" in each for each in products] == [0, 0, 0, 1] * (len(products) // 4)
+        elif sm == "100":  # only the native kernels copy scales to tensor memory
+            assert ("UTCCP" in code) == ("ScalingE0" not in name), name
+        else:
+            assert all(".SF." in each for each in products), name
 
-    ptx = dict(re.findall(r"\.entry (\w+)(.*?)(?=\.entry |\Z)", dump("--dump-ptx"), re.S))
-    rewriting = {name for name, code in ptx.items() if "tensormap.replace" in code}
-    assert own.keys() <= ptx.keys() - rewriting
-    assert rewriting, "the builder's grouped kernels do"
+
+def test_they_rewrite_no_tensor_map():
+    ptx = re.findall(r"\.entry (\w+)(.*?)(?=\.entry |\Z)", dump("--dump-ptx"), re.S)
+    rewriting = {name for name, code in ptx if "tensormap.replace" in code}
+    assert any("narrow_gemm" in name for name, _ in ptx)
+    assert rewriting and all("GroupProblemShape" in name for name in rewriting), "the builder's"
 
 
 def test_a_quantizer_divides_once_for_a_group():
@@ -88,8 +93,8 @@ def test_nothing_spills_and_each_architecture_has_the_quantizers():
         registers = int(re.search(r"REG:(\d+)", resources)[1])
         if "wide_gemm" in name:  # with fewer, its warp groups could not trade them as they do
             assert registers == 168
-        elif re.search("narrow_gemmILi(8|16|32)E", name):  # so that two share an SM
-            assert registers <= 80
+        elif re.search("narrow_gemmILi(8|16|32)E", name) and arch != "120":
+            assert registers <= 80, "so that two share an SM"
     for kernel in (
         "quantize_groups",
         "scatter_tokens",
@@ -102,6 +107,7 @@ def test_nothing_spills_and_each_architecture_has_the_quantizers():
 
 def test_the_library_knows_no_simulator_and_needs_no_driver_to_load():
     library = library_path("cuda")
+    assert library.stat().st_size < 40e6
     assert b"gpusim" not in library.read_bytes()
     needed = subprocess.check_output(["readelf", "--dynamic", library], text=True)
     assert "libtorch_cuda" in needed and "libcuda.so" not in needed

@@ -3,6 +3,7 @@
 import json
 import math
 from statistics import geometric_mean
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -10,8 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from blockfp8.backends.cutlass import Cutlass
-from blockfp8.backends.cutlass.variants import Builder, Narrow, builder_variants, hopper_variants
-from blockfp8.backends.variants import Gemm, Work
+from blockfp8.backends.cutlass.variants import Builder, Narrow, builder_variants, own_variants
+from blockfp8.backends.variants import Gemm, Operands, Work
+from blockfp8.formats.fp8 import E4M3_POW2
 from blockfp8.ops import choice
 from blockfp8.ops.selection import USUAL_OPERANDS
 from blockfp8.ops.tuning import promising, token_buckets
@@ -19,7 +21,21 @@ from tests.paths import ROOT
 
 pytestmark = pytest.mark.slow  # they need `make cuda`
 
-SMS = 132
+
+class Card(NamedTuple):
+    major: int
+    sms: int
+    operands: Operands = USUAL_OPERANDS
+
+
+POW2 = USUAL_OPERANDS._replace(activations=E4M3_POW2, is_pow2=True)
+CARDS = {
+    "H100": Card(9, 132),
+    "B200": Card(10, 148),
+    "B200-pow2": Card(10, 148, POW2),
+    "RTX5090": Card(12, 170),
+    "RTX5090-pow2": Card(12, 170, POW2),
+}
 MODELS = {
     each["model"]: each for each in json.loads((ROOT / "tests/data/model_shapes.json").read_text())
 }
@@ -34,22 +50,23 @@ SERVED = {
 PREFILL_TOKENS = 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096, 6144, 8192
 
 
-@pytest.fixture(scope="module", autouse=True)
-def on_an_h100():
+@pytest.fixture(scope="module", params=CARDS)
+def card(request):
     assert not Cutlass().load()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(choice, "sm_count", lambda device: SMS)
-        yield
+        patch.setattr(choice, "sm_count", lambda device: CARDS[request.param].sms)
+        yield CARDS[request.param]
 
 
-def chooser(*gemms, major=9):
-    variants = [*(hopper_variants() if major == 9 else ()), *builder_variants(major)]
-    work = Work.EXPERTS if gemms[1:] else Work.LINEAR
+def chooser(card, *shapes):
+    variants = [*own_variants(card.major), *builder_variants(card.major)]
+    work = Work.EXPERTS if shapes[1:] else Work.LINEAR
+    gemms = tuple(Gemm(card.operands, 0, *shape) for shape in shapes)
     return choice.Chooser(Cutlass(), None, gemms, [each for each in variants if each.work & work])
 
 
-def dense(features, depth, **options):
-    return chooser(Gemm(USUAL_OPERANDS, 0, features, depth), **options)
+def dense(card, features, depth):
+    return chooser(card, (features, depth))
 
 
 def dense_shapes():
@@ -75,18 +92,14 @@ def dense_shapes():
     return sorted(shapes)
 
 
-def layers_of_experts(major=9):
+def layers_of_experts(card):
     """Split by width over eight ranks, split by expert, and whole."""
     for name in "DeepSeek-V3", "Qwen3-30B-A3B", "Qwen3-235B-A22B":
         model = MODELS[name]
         for tp, ep in (8, 1), (1, 8), (1, 1):
             hidden, width = model["hidden"], math.ceil(model["moe_intermediate"] / tp / 128) * 128
             rest = model["experts"] // ep, model["top_k"] / ep
-            gemms = (
-                Gemm(USUAL_OPERANDS, 0, *shape, *rest)
-                for shape in [(2 * width, hidden), (hidden, width)]
-            )
-            yield chooser(*gemms, major=major)
+            yield chooser(card, (2 * width, hidden, *rest), (hidden, width, *rest))
 
 
 def tile_of(launch):
@@ -101,17 +114,17 @@ def blocks_of(launch, tokens, features):
     return math.ceil(tokens / rows) * math.ceil(features / columns) * launch.splits
 
 
-def wave_efficiency(tokens, features, depth):
+def wave_efficiency(card, tokens, features, depth):
     """The share of all the waves' products that the result needs."""
-    [launch] = dense(features, depth).choose(tokens)
-    waves = math.ceil(blocks_of(launch, tokens, features) / SMS)
+    [launch] = dense(card, features, depth).choose(tokens)
+    waves = math.ceil(blocks_of(launch, tokens, features) / card.sms)
     block_depth = math.ceil(depth / 128 / launch.splits) * 128
-    return tokens * features * depth / (waves * SMS * math.prod(tile_of(launch)) * block_depth)
+    return tokens * features * depth / (waves * card.sms * math.prod(tile_of(launch)) * block_depth)
 
 
-def test_waves_are_full_from_256_tokens_on():
+def test_waves_are_full_from_256_tokens_on(card):
     mean = geometric_mean(
-        wave_efficiency(m, *shape) for shape in dense_shapes() for m in PREFILL_TOKENS
+        wave_efficiency(card, m, *shape) for shape in dense_shapes() for m in PREFILL_TOKENS
     )
     print(f"wave efficiency {mean:.3f} over {len(dense_shapes())} shapes")
     assert mean >= 0.9
@@ -121,37 +134,36 @@ def test_waves_are_full_from_256_tokens_on():
     features=st.integers(16, 4096).map(lambda n: 16 * n),
     depth=st.integers(1, 256).map(lambda n: 128 * n),
 )
-def test_one_token_keeps_three_quarters_of_the_sms_at_work(features, depth):
+def test_one_token_keeps_three_quarters_of_the_sms_at_work(card, features, depth):
     for n, k in [(features, depth), *dense_shapes()[features % 7 :: 7]]:
         if n * k > 4e6:
-            assert blocks_of(*dense(n, k).choose(1), 1, n) >= 0.75 * SMS, (n, k)
+            assert blocks_of(*dense(card, n, k).choose(1), 1, n) >= 0.75 * card.sms, (n, k)
 
 
-def test_so_does_one_token_in_a_layer_of_experts():
-    for layer in layers_of_experts():
+def test_so_does_one_token_in_a_layer_of_experts(card):
+    for layer in layers_of_experts(card):
         for gemm, launch in zip(layer.gemms, layer.choose(1), strict=True):
             active, columns = round(gemm.routes_per_token), gemm.features >> gemm.is_gated
             if active * gemm.features * gemm.depth > 4e6:
-                assert active * blocks_of(launch, 1, columns) >= 0.75 * SMS, gemm
+                assert active * blocks_of(launch, 1, columns) >= 0.75 * card.sms, gemm
 
 
 @pytest.mark.parametrize("tokens", [1, 8, 9, 17, 32, 33, 64])
-def test_decode_reads_each_weight_once(tokens):
-    layers = [dense(*shape) for shape in dense_shapes()]
-    for layer in *layers, *layers_of_experts():
+def test_decode_reads_each_weight_once(card, tokens):
+    layers = [dense(card, *shape) for shape in dense_shapes()]
+    for layer in *layers, *layers_of_experts(card):
         assert all(tile_of(launch)[0] >= tokens for launch in layer.choose(tokens)), layer.gemms
 
 
-def test_experts_take_three_launches_in_decode_and_five_in_prefill():
-    for layer in layers_of_experts():
+def test_experts_take_three_launches_in_decode_and_five_in_prefill(card):
+    for layer in layers_of_experts(card):
         for tokens in token_buckets(16384):
             gate_up, _ = layer.choose(tokens)
             assert gate_up.variant.work is Work.GROUPED and gate_up.quantizes == (tokens <= 32)
 
 
-@pytest.mark.parametrize("major", [9, 10, 12])
-def test_every_variant_is_a_candidate_somewhere(major):
-    layers = [*(dense(*shape, major=major) for shape in dense_shapes()), *layers_of_experts(major)]
+def test_every_variant_is_a_candidate_somewhere(card):
+    layers = [*(dense(card, *shape) for shape in dense_shapes()), *layers_of_experts(card)]
     timed = {
         launch.variant.name
         for layer in layers
@@ -159,28 +171,29 @@ def test_every_variant_is_a_candidate_somewhere(major):
         for candidate in promising(layer.candidates(tokens))
         for launch in candidate
     }
-    assert timed == {variant.name for layer in layers for variant in layer.variants}
+    # Beside native kernels, the others are there for scales that are no powers of two.
+    variants = {variant for layer in layers for variant in layer.variants}
+    assert timed >= {each.name for each in variants if each.needs_pow2 == card.operands.is_pow2}
 
 
-@pytest.mark.parametrize("major", [9, 10, 12])
-def test_a_builder_kernel_is_swizzled_where_the_weight_exceeds_l2(major):
+def test_a_builder_kernel_is_swizzled_where_the_weight_exceeds_l2(card):
     def swizzle(features, depth):
-        ranked = dense(features, depth, major=major).candidates(4096)
+        ranked = dense(card, features, depth).candidates(4096)
         return next(launch.setting for [launch] in ranked if isinstance(launch.variant, Builder))
 
     assert (swizzle(4096, 4096), swizzle(8192, 16384) > 1) == (1, True)
 
 
-def test_expert_parallelism_counts_only_this_ranks_routes():
-    sliced, spread, _ = list(layers_of_experts())[:3]
+def test_expert_parallelism_counts_only_this_ranks_routes(card):
+    sliced, spread, _ = list(layers_of_experts(card))[:3]
     for layer in sliced, spread:  # 256 tokens give an expert 8 in either
         assert layer.gemms[0]._replace(tokens=256).rows_per_expert == 8
         assert all(isinstance(launch.variant, Narrow) for launch in layer.choose(256))
 
 
-def test_batch_invariance_takes_one_launch_that_never_splits(monkeypatch):
+def test_batch_invariance_takes_one_launch_that_never_splits(card, monkeypatch):
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
-    for layer in dense(136, 7168), dense(2112, 7168), *layers_of_experts():
+    for layer in dense(card, 136, 7168), dense(card, 2112, 7168), *layers_of_experts(card):
         [launches] = {layer.choose(tokens) for tokens in (1, 17, 100, 5000)}
         assert all(launch.splits == 1 for launch in launches)
 

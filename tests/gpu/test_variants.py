@@ -27,7 +27,7 @@ def experts_of(backend, device, variant, weights, activation="silu", pow2=False)
     packed = [backend.arrange(each.to(device)) for each in (layer.gate_up, layer.down)]
 
     def run(x, ids, routing):
-        rounding, top_k = FORMAT.activations(pow2), ids.shape[1]
+        rounding, top_k = FORMAT.activations(pow2 or variant.needs_pow2), ids.shape[1]
         best = tuple(
             launches(variant, x, each, rounding, top_k, each is packed[0])[0] for each in packed
         )
@@ -54,9 +54,11 @@ def test_awkward_shapes(backend, device, variant):
     )
     for tokens, features, depth in shapes:
         x = oracle.uneven(tokens, depth, BF16)
-        weight = quantize(oracle.uneven(features, depth), (128, 128), False)
+        weight = quantize(oracle.uneven(features, depth), (128, 128), variant.needs_pow2)
         got = linear_of(backend, device, variant, weight)(x.to(device))
-        assert oracle.error(got, oracle.linear(x, weight)) <= tolerance(BF16, device), got.shape
+        assert oracle.error(got, oracle.linear(x, weight, pow2=variant.needs_pow2)) <= tolerance(
+            BF16, device
+        ), got.shape
 
 
 @each_experts_variant
@@ -71,17 +73,19 @@ def test_awkward_shapes(backend, device, variant):
 def test_experts_some_of_them_empty(
     backend, device, variant, experts, hidden, width, tokens, top_k, activation, pow2
 ):
-    weights = stacks(experts, hidden, width, device)
+    weights = stacks(experts, hidden, width, device, pow2=variant.needs_pow2)
     x, ids, routing = batch(tokens, 2 * hidden, top_k, experts, BF16, device)
     ids[(ids == 0) | (ids == 2)] = experts - 1
     inputs = x[:, ::2], ids, routing
     got = experts_of(backend, device, variant, weights, activation, pow2)(*inputs)
-    oracle.assert_experts_close(got, want(weights, *inputs, activation=activation, pow2=pow2))
+    oracle.assert_experts_close(
+        got, want(weights, *inputs, activation=activation, pow2=pow2 or variant.needs_pow2)
+    )
 
 
 @each_experts_variant
 def test_routes_with_no_expert(backend, device, variant):
-    run = experts_of(backend, device, variant, stacks(5, 128, 128, device))
+    run = experts_of(backend, device, variant, stacks(5, 128, 128, device, pow2=variant.needs_pow2))
     x, ids, routing = batch(3, 128, 2, 5, BF16, device)
     assert not run(x, ids.fill_(-1), routing).any()
     ids[1, 1] = 5
@@ -105,15 +109,22 @@ def replayed(function, *inputs):
 @each_linear_variant
 def test_a_graph_of_two_layers_replays_on_new_inputs(backend, device, variant):
     """The second's quantizer starts early, and reads what the first's GEMM writes."""
-    weight = quantize(oracle.uneven(200, 200), (128, 128), False)
+    weight = quantize(oracle.uneven(200, 200), (128, 128), variant.needs_pow2)
     layer, x = linear_of(backend, device, variant, weight), oracle.uneven(5, 200, BF16)
     middle, got = replayed(lambda x: (middle := layer(x), layer(middle)), x.to(device))
-    assert oracle.error(middle, oracle.linear(x, weight)) <= tolerance(BF16, device)
-    assert oracle.error(got, oracle.linear(middle, weight)) <= tolerance(BF16, device)
+    assert oracle.error(middle, oracle.linear(x, weight, pow2=variant.needs_pow2)) <= tolerance(
+        BF16, device
+    )
+    assert oracle.error(got, oracle.linear(middle, weight, pow2=variant.needs_pow2)) <= tolerance(
+        BF16, device
+    )
 
 
 @each_experts_variant
 def test_a_graph_of_experts_replays_on_new_routes(backend, device, variant):
-    weights, inputs = stacks(5, 128, 128, device), batch(9, 128, 2, 5, BF16, device)
+    weights, inputs = (
+        stacks(5, 128, 128, device, pow2=variant.needs_pow2),
+        batch(9, 128, 2, 5, BF16, device),
+    )
     got = replayed(experts_of(backend, device, variant, weights), *inputs)
-    oracle.assert_experts_close(got, want(weights, *inputs))
+    oracle.assert_experts_close(got, want(weights, *inputs, pow2=variant.needs_pow2))

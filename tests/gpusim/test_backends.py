@@ -27,7 +27,7 @@ def test_every_variant(sm, backend, seed):
     files = (
         "tests/gpu/test_variants.py",
         "tests/gpu/test_cutlass_ops.py",
-        "tests/gpu/test_hopper.py",
+        "tests/gpu/test_own_gemms.py",
     )
     assert_tests_pass(sm, *files, "-k", backend, seed=seed)
 

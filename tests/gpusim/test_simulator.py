@@ -23,6 +23,13 @@ def test_a_plain_cutlass_gemm_is_exact(sm, seed):
     assert output == "0 of 60000 results are wrong\n"
 
 
+@each_seed
+@pytest.mark.parametrize("sm", [100, 120])
+def test_cutlasss_mxfp8_gemm_is_exact(sm, seed):
+    output = assert_passes(sm, PROGRAMS / f"block_scaled_gemm_{sm}", seed=seed)
+    assert output == "0 of 60000 results are wrong\n"
+
+
 @pytest.mark.parametrize("sm", [90, *map(long, [89, 100, 120])])
 def test_vllms_own_kernels_are_right(sm):
     assert_tests_pass(sm, "tests/gpu/test_vllm.py")

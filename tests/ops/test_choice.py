@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from blockfp8.backends.cutlass import Cutlass
-from blockfp8.backends.cutlass.variants import hopper_variants
+from blockfp8.backends.cutlass.variants import own_variants
 from blockfp8.backends.variants import Gemm, Work
 from blockfp8.ops import choice
 from blockfp8.ops.choice import Chooser, name_of
@@ -24,7 +24,7 @@ def on_an_h100(monkeypatch, tmp_path):
 
 
 def layer(features=7168, depth=2048):
-    variants = [variant for variant in hopper_variants() if variant.work is Work.LINEAR]
+    variants = [variant for variant in own_variants(9) if variant.work is Work.LINEAR]
     return Chooser(
         Cutlass(), torch.device("cpu"), (Gemm(USUAL_OPERANDS, 0, features, depth),), variants
     )

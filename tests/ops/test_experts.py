@@ -107,7 +107,10 @@ def test_opcheck_and_one_graph_for_every_token_count(backend, device):
             torch._dynamo.mark_dynamic(tensor, 0)
         with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
             assert torch.equal(compiled(*inputs), layer(*inputs))
-    packed, formats = [*layer.gate_up[:2], *layer.down[:2]], ";".join(2 * [BLOCKWISE.name, "e4m3"])
+    packed, formats = (
+        [*layer.gate_up[:2], *layer.down[:2]],
+        ";".join(2 * [BLOCKWISE.name, "e4m3", "False"]),
+    )
     rest = None, packed, backend.name, formats, "silu", 4
     torch.library.opcheck(opaque.experts_op, (x, ids.int(), weights, *rest))
 

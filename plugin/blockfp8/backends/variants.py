@@ -6,10 +6,11 @@ from enum import Flag, auto
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from blockfp8.formats import ACTIVATIONS, ENCODINGS
 from blockfp8.formats.base import ActivationFormat, Encoding
-from blockfp8.formats.fp8 import REAL_DTYPES
+from blockfp8.formats.fp8 import REAL_DTYPES, are_powers_of_two
 
 
 class Work(Flag):
@@ -23,9 +24,19 @@ class Operands(NamedTuple):
     weight: Encoding
     activations: ActivationFormat
     dtype: torch.dtype  # of the real activations, and of the result
+    is_pow2: bool = False  # every scale of both is a power of two
 
     def __str__(self) -> str:
-        return f"{self.weight.name}, by {self.activations.name} activations from {self.dtype}"
+        scales = " with scales in powers of two" * self.is_pow2
+        return (
+            f"{self.weight.name}{scales}, by {self.activations.name} activations from {self.dtype}"
+        )
+
+    def with_scales(self, scales: Tensor) -> "Operands":
+        """Once the weight's are known. Only Blackwell has kernels to which they matter."""
+        may_be = self.activations.pow2 and scales.is_cuda and not torch.version.hip
+        may_be = may_be and torch.cuda.get_device_capability(scales.device) >= (10, 0)
+        return self._replace(is_pow2=may_be and are_powers_of_two(scales))
 
 
 class Gemm(NamedTuple):
@@ -71,10 +82,12 @@ class Variant:
     activations: tuple[ActivationFormat, ...] = tuple(ACTIVATIONS.values())
     dtypes: tuple[torch.dtype, ...] = REAL_DTYPES
     uses_fp8_tensor_cores: bool = False  # which sum a group with fewer bits than float32 has
+    needs_pow2: bool = False
 
     def takes(self, operands: Operands) -> bool:
-        weight, activations, dtype = operands
-        return weight in self.weights and activations in self.activations and dtype in self.dtypes
+        weight, activations, dtype, is_pow2 = operands
+        listed = weight in self.weights and activations in self.activations and dtype in self.dtypes
+        return listed and (is_pow2 or not self.needs_pow2)
 
     def launches(self, gemm: Gemm, sm_count: int) -> Iterator[Launch]:
         """Its cost model. Where costs are equal, the backend's earlier variant is chosen."""

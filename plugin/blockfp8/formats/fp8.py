@@ -79,7 +79,7 @@ def quantize(x: Tensor, block: Block, pow2: bool) -> FP8Tensor:
     # On a GPU, torch divides by a Python number by multiplying with its reciprocal.
     scales = amax.clamp(min=MIN_AMAX) / amax.new_full((), MAX_VALUE)
     if pow2:
-        scales = _round_up_to_power_of_two(scales)
+        scales = round_up_to_power_of_two(scales)
     values = (blocks / scales[..., None, :, None]).clamp_(-MAX_VALUE, MAX_VALUE)
     return FP8Tensor(_from_blocks(values, x.shape).to(FP8).contiguous(), scales, block)
 
@@ -184,6 +184,11 @@ def block_extent(shape: tuple[int, ...], block: Block) -> Block:
     return rows if block[0] == -1 else block[0], columns if block[1] == -1 else block[1]
 
 
+def are_powers_of_two(scales: Tensor) -> bool:
+    """Or zero, as those of padding are. So e8m0 holds each of them."""
+    return not (scales.view(torch.int32) & ~0x7F800000).any()
+
+
 def _to_blocks(x: Tensor, block: Block) -> Tensor:
     """[..., rows, columns] -> [..., grid rows, height, grid columns, width], padded with zeros."""
     *batch, grid_rows, grid_columns = grid_shape(x.shape, block)
@@ -197,7 +202,7 @@ def _from_blocks(blocks: Tensor, shape: tuple[int, ...]) -> Tensor:
     return blocks.flatten(-2).flatten(-3, -2)[..., : shape[-2], : shape[-1]]
 
 
-def _round_up_to_power_of_two(scales: Tensor) -> Tensor:
+def round_up_to_power_of_two(scales: Tensor) -> Tensor:
     # On the bits, since log2 rounds: any fraction at all carries into the exponent.
     rounded = ((scales.view(torch.int32) + 0x007FFFFF) & 0x7F800000).view(torch.float32)
     return torch.where(scales.isnan(), scales, rounded)

@@ -38,7 +38,7 @@ class ExpertsRecipe:
     ) -> "ExpertsRecipe":
         """Each of `operands` and `weights` has gate_up's and then down's."""
         route_bytes = 0  # of the inputs and the results of both projections
-        for (_, activations, dtype), weight in zip(operands, weights, strict=True):
+        for (_, activations, dtype, _), weight in zip(operands, weights, strict=True):
             real_bytes = 0 if activations.dtype else dtype.itemsize
             route_bytes += weight.depth * (backend.scratch_bytes_per_activation + real_bytes)
             route_bytes += weight.codes.shape[1] * dtype.itemsize

@@ -59,8 +59,10 @@ class PackedLayer(nn.Module, ABC):
         device, usual = joined[0].codes.device, self._dtype or torch.bfloat16
 
         def kernels(dtype: torch.dtype) -> tuple[Backend, list[Operands]]:
-            encodings = [weight.encoding for weight in joined]
-            operands = [Operands(e, e.format.activations(self.pow2), dtype) for e in encodings]
+            operands = [
+                Operands(each, each.format.activations(self.pow2), dtype).with_scales(scales)
+                for _, scales, each in joined
+            ]
             return choose(device, self.work, operands, self._named_backend).backend, operands
 
         by_dtype = {usual: kernels(usual)}

@@ -72,7 +72,9 @@ def experts(
 
 def formats_of(operands: Iterable[Operands]) -> str:
     """How the ops are told the formats of each GEMM."""
-    return ";".join([f"{each.weight.name};{each.activations.name}" for each in operands])
+    return ";".join(
+        [f"{each.weight.name};{each.activations.name};{each.is_pow2}" for each in operands]
+    )
 
 
 @cache
@@ -85,9 +87,12 @@ def _chooser(
     *shapes: torch.Size,
 ) -> Chooser:
     names = formats.split(";")
+    operands = (
+        Operands(ENCODINGS[encoding], ACTIVATIONS[activations], dtype, is_pow2 == "True")
+        for encoding, activations, is_pow2 in zip(names[::3], names[1::3], names[2::3], strict=True)
+    )
     gemms = tuple(
-        Gemm.of(Operands(ENCODINGS[encoding], ACTIVATIONS[activations], dtype), shape, 0, routes)
-        for encoding, activations, shape in zip(names[::2], names[1::2], shapes, strict=True)
+        Gemm.of(each, shape, 0, routes) for each, shape in zip(operands, shapes, strict=True)
     )
     work = Work.EXPERTS if gemms[1:] else Work.LINEAR
     return chooser(BACKENDS[backend], device, work, gemms)

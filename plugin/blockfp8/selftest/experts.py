@@ -12,7 +12,15 @@ from blockfp8.backends.pipeline import run_experts
 from blockfp8.backends.variants import Operands, sm_count
 from blockfp8.formats import Quantized, fp8
 from blockfp8.formats.fp8 import GATE_ACTIVATIONS
-from blockfp8.selftest.subject import Case, Fault, Subject, error_within, random_input, rounded
+from blockfp8.selftest.subject import (
+    Case,
+    Fault,
+    Subject,
+    error_within,
+    random_input,
+    random_weight,
+    rounded,
+)
 
 # A last-bit difference in the first product can move one of the second's inputs by a whole code, or
 # change its group's scale. So a typical row is held to a few products' error, and the worst to what
@@ -60,9 +68,9 @@ def _random_layer(
     activation: str = "silu",
 ) -> _Layer:
     """`width` counts whole blocks."""
-    (format, block), width = operands.weight, width * operands.weight.format.columns
+    width *= operands.weight.format.columns
     shapes = (experts, 2 * width, hidden), (experts, hidden, width)
-    gate_up, down = (format.random(shape, block, shape[2] ** -0.5 / 2) for shape in shapes)
+    gate_up, down = (random_weight(operands, shape, shape[2] ** -0.5 / 2) for shape in shapes)
     return _Layer(operands, gate_up, down, activation)
 
 

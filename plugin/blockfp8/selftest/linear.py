@@ -12,7 +12,15 @@ from blockfp8.backends.reference import Reference
 from blockfp8.backends.variants import Operands, sm_count
 from blockfp8.formats import Quantized, fp8
 from blockfp8.formats.fp8 import FP8, GROUP, FP8Tensor
-from blockfp8.selftest.subject import Case, Fault, Subject, error_within, random_input, rounded
+from blockfp8.selftest.subject import (
+    Case,
+    Fault,
+    Subject,
+    error_within,
+    random_input,
+    random_weight,
+    rounded,
+)
 
 
 def finite_codes() -> Tensor:
@@ -139,7 +147,7 @@ class LinearChecks(Subject):
 
     def _every_code(self) -> float:
         # With pow2 scales, a 448 times one code is a single exact product, even in bfloat16.
-        operands = Operands(fp8.BLOCKWISE, fp8.E4M3_POW2, torch.bfloat16)
+        operands = Operands(fp8.BLOCKWISE, fp8.E4M3_POW2, torch.bfloat16, is_pow2=True)
         values = pad(finite_codes().view(torch.uint8), (0, 2)).view(FP8)
         rotations = torch.stack([values.view(torch.uint8).roll(row) for row in range(GROUP)])
         weight = FP8Tensor(rotations.view(FP8), torch.ones(1, 2))
@@ -173,8 +181,8 @@ class LinearChecks(Subject):
     def _problem(
         operands: Operands, tokens: int, features: int, depth: int
     ) -> tuple[Tensor, Quantized]:
-        (format, block), x = operands.weight, random_input(tokens, depth, operands.dtype)
-        return x, format.random((features, depth), block, size=1)
+        x = random_input(tokens, depth, operands.dtype)
+        return x, random_weight(operands, (features, depth))
 
     def _linear(self, operands: Operands, x: Input, packed: Packed, lead: int = 0) -> list[Tensor]:
         """The result of each of `launches`."""

@@ -13,7 +13,7 @@ from blockfp8.backends.base import Backend, Packed
 from blockfp8.backends.variants import Gemm, Launch, Operands, Variant, sm_count
 from blockfp8.formats import Quantized
 from blockfp8.formats.base import ActivationFormat
-from blockfp8.formats.fp8 import GROUP, ceil_div
+from blockfp8.formats.fp8 import GROUP, ceil_div, round_up_to_power_of_two
 
 # The most that ‖got - want‖ / ‖want‖ may be in a row of one product, against float64.
 TOLERANCE = {torch.bfloat16: 6e-3, torch.float16: 1e-3, torch.float32: 1e-5}
@@ -40,9 +40,10 @@ class Subject(NamedTuple):
         """For each weight format that it takes, with and without rounded activations."""
         for format in dict.fromkeys(encoding.format for encoding in self.variant.weights):
             weight = next(each for each in self.variant.weights if each.format is format)
-            for each in dict.fromkeys([format.activations(), format.activations(weight_only=True)]):
+            pow2 = self.variant.needs_pow2
+            for each in dict.fromkeys([format.activations(pow2), format.activations(pow2, True)]):
                 if each in self.variant.activations:
-                    yield Operands(weight, each, torch.bfloat16)
+                    yield Operands(weight, each, torch.bfloat16, pow2)
 
     def other_operands(self) -> Iterator[Operands]:
         """Each block size and each dtype, beside those of `usual_operands`."""
@@ -50,7 +51,7 @@ class Subject(NamedTuple):
             for weight, dtype in product(self.variant.weights, self.variant.dtypes):
                 is_one_change = (weight == usual.weight) != (dtype == usual.dtype)
                 if weight.format is usual.weight.format and is_one_change:
-                    yield Operands(weight, usual.activations, dtype)
+                    yield usual._replace(weight=weight, dtype=dtype)
 
     def launches(
         self, operands: Operands, weight: Packed, tokens: int, is_gated: bool = False
@@ -87,6 +88,13 @@ class Subject(NamedTuple):
 
     def tolerance(self, dtype: torch.dtype) -> float:
         return FP8_TENSOR_CORE_TOLERANCE if self.variant.uses_fp8_tensor_cores else TOLERANCE[dtype]
+
+
+def random_weight(operands: Operands, shape: tuple[int, ...], size: float = 1) -> Quantized:
+    weight = operands.weight.format.random(shape, operands.weight.block, size)
+    if operands.is_pow2:
+        weight.scales.copy_(round_up_to_power_of_two(weight.scales))
+    return weight
 
 
 def random_input(tokens: int, columns: int, dtype: torch.dtype) -> Tensor:

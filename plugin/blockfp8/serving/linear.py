@@ -15,7 +15,7 @@ from blockfp8.ops.choice import chooser
 from blockfp8.ops.packing import Placement
 from blockfp8.ops.warmup import Warmup
 from blockfp8.serving import summary
-from blockfp8.serving.backend import choose_backend
+from blockfp8.serving.backend import choose_backend, settle_operands
 from blockfp8.serving.compile_cache import CacheKey
 from blockfp8.serving.fusion import FusedQuantizer
 from blockfp8.serving.linear_loader import LinearLoader, Loaded, MixedRuns
@@ -74,6 +74,7 @@ class BlockFp8LinearMethod(LinearMethodBase):
         self._require_same_graph(loaded)
 
         packed = self.backend.pack(loaded.weight)
+        self.operands = settle_operands(self.name, self.operands, packed, is_first)
         parameters = {"weight": packed.codes, self.scale_name: packed.scales}
         if loaded.unquantized:
             parameters["unquantized_weight"] = torch.cat(tuple(loaded.unquantized))

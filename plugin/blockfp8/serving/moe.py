@@ -14,7 +14,7 @@ from blockfp8.ops.choice import chooser
 from blockfp8.ops.experts import ExpertsRecipe
 from blockfp8.ops.warmup import Warmup
 from blockfp8.serving import summary
-from blockfp8.serving.backend import choose_backend
+from blockfp8.serving.backend import choose_backend, settle_operands
 from blockfp8.serving.compile_cache import CacheKey
 from blockfp8.serving.moe_loader import ExpertsLoader
 from blockfp8.serving.source import Source
@@ -60,6 +60,10 @@ class BlockFp8MoEMethod(FusedMoEMethodBase):
             return
         first, second = map(self.backend.pack, self.loader.take())
         is_first = not self.weights.has_served
+        self.operands = [
+            settle_operands(layer.layer_name, operands, weight, is_first)
+            for operands, weight in zip(self.operands, (first, second), strict=True)
+        ]
         self.weights.install(dict(zip(self.names, (*first[:2], *second[:2]), strict=True)))
         if not is_first:
             return

@@ -73,12 +73,14 @@ const Family kFamilies[] = {
     {"clusterlaunchcontrol", decode_launch_control,
      kSpaces + "try_cancel async mbarrier::complete_tx::bytes multicast::cluster::all "
                "query_cancel is_canceled get_first_ctaid(::[xyz])? v4"},
-    {"mma", decode_mma, kShape + "row col kind::f8f6f4 satfinite"},
+    {"mma", decode_mma,
+     kShape + "row col kind::(mx)?f8f6f4 satfinite block_scale scale_vec::1X ue8m0"},
     {"wgmma", decode_wgmma, kShape + "mma_async fence commit_group wait_group satfinite"},
     {"tcgen05", decode_tcgen05,
      kSpaces + "sync aligned alloc dealloc relinquish_alloc_permit cta_group::[12] ld st x\\d+ "
                "32x32b 16x(64|128|256)b 16x32bx2 wait::(ld|st) fence::\\w+ mma "
-               "kind::(f16|tf32|f8f6f4|i8) commit mbarrier::arrive::one multicast::cluster"},
+               "kind::(f16|tf32|(mx)?f8f6f4|i8) block_scale cp 32x128b warpx4 commit "
+               "mbarrier::arrive::one multicast::cluster"},
     {"fence membar prefetch prefetchu createpolicy setmaxnreg", decode_hint, ".+"},
     {"nanosleep", decode_sleep, ""},
     {"trap brkpt", decode_trap, ""},

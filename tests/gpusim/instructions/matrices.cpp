@@ -78,7 +78,7 @@ Rows read_fragment(Warp& w, const std::vector<int>& regs, int rows) {
   return result;
 }
 
-const float* multiply(const Rows& a, Element of_a, const Rows& b, Element of_b) {
+float* multiply(const Rows& a, Element of_a, const Rows& b, Element of_b) {
   constexpr int kMostRows = 128, kMostColumns = 256;
   using Eight = float __attribute__((vector_size(32)));
   static Eight product[kMostRows * kMostColumns / 8], right[kRowBytes * kMostColumns / 8];
@@ -100,7 +100,7 @@ const float* multiply(const Rows& a, Element of_a, const Rows& b, Element of_b) 
       for (int m = 0; m < 8; ++m) product[(top + m) * eights + n] = sums[m];
     }
   }
-  return reinterpret_cast<const float*>(product);
+  return reinterpret_cast<float*>(product);
 }
 
 void accumulate(Warp& w, const float* product, const std::vector<int>& to,

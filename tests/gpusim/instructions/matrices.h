@@ -1,6 +1,8 @@
 // What the three generations of tensor cores share: their operands, and the product itself.
 #pragma once
 
+#include <cmath>
+
 #include "instructions/decode.h"
 
 namespace gpusim {
@@ -38,7 +40,10 @@ class SharedMatrix {
 Rows read_fragment(Warp& w, const std::vector<int>& regs, int rows);
 
 // a @ b^T in float32, row by row. It lasts until the next call.
-const float* multiply(const Rows& a, Element of_a, const Rows& b, Element of_b);
+float* multiply(const Rows& a, Element of_a, const Rows& b, Element of_b);
+
+// A scale factor of a block-scaled product.
+inline double decode_e8m0(u8 code) { return code == 0xff ? NAN : std::ldexp(1.0, code - 127); }
 
 enum Sums { kFloats, kWrappingIntegers, kSaturatingIntegers };
 

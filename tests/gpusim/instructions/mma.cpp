@@ -58,16 +58,37 @@ Action warp_group_product(const Instruction& in) {
   });
 }
 
+// Of each four lanes, a pair gives the scales of two rows, and one lane that of a column. The
+// selectors say which, and which byte of their registers.
+void apply_block_scales(Warp& w, const Instruction& in, float* product) {
+  const auto scale = [&](int operand, int lanes_per_choice, int lane) {
+    const std::vector<int> selectors = in.operands[operand + 1].regs();
+    const u32 byte = u16(w[selectors[0]][0]), first = u16(w[selectors[1]][0]) * lanes_per_choice;
+    require(byte < 4 && first < 4, "a selector of scales is out of range");
+    return decode_e8m0(w[in.operands[operand].regs()[0]][first + lane] >> 8 * byte);
+  };
+  double columns[8];
+  for (int column = 0; column < 8; ++column) columns[column] = scale(6, 1, 4 * column);
+  for (int row = 0; row < 16; ++row) {
+    const double of_row = scale(4, 2, row % 8 * 4 + row / 8);
+    for (int column = 0; column < 8; ++column)
+      product[8 * row + column] *= of_row * columns[column];
+  }
+}
+
 }  // namespace
 
 Action decode_mma(const Instruction& in) {
-  if (in.after("m16n8k").empty() || in.types().size() != 4 || !has_wide_sums(in)) return {};
+  const bool is_scaled = in.has("block_scale");
+  if (in.after("m16n8k").empty() || in.types().size() < 4 || !has_wide_sums(in)) return {};
+  if (is_scaled != (in.operands.size() == 8) || is_scaled != in.has("kind::mxf8f6f4")) return {};
   const Element of_a(in.types()[1]), of_b(in.types()[2]);
   const Sums sums = sums_of(in);
-  return whole_warp([=, d = in.operands[0].regs(), a = in.operands[1].regs(),
+  return whole_warp([=, &in, d = in.operands[0].regs(), a = in.operands[1].regs(),
                      b = in.operands[2].regs(), c = in.operands[3].regs()](Warp& w) {
     w.block->has_multiplied = true;
-    const float* product = multiply(read_fragment(w, a, 16), of_a, read_fragment(w, b, 8), of_b);
+    float* product = multiply(read_fragment(w, a, 16), of_a, read_fragment(w, b, 8), of_b);
+    if (is_scaled) apply_block_scales(w, in, product);
     accumulate(w, product, d, &c, sums);
   });
 }

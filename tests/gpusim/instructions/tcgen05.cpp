@@ -1,5 +1,6 @@
 // The tensor cores of sm100, and the tensor memory in which their sums lie.
 #include <cstring>
+#include <optional>
 
 #include "instructions/floats.h"
 #include "instructions/matrices.h"
@@ -78,6 +79,8 @@ struct Product {
   u64 a, b;
   Element of_a, of_b;
   bool is_a_in_tensor_memory, adds, as_integers;
+  // For a block-scaled product, the addresses of A's scales and of B's.
+  std::optional<std::array<u32, 2>> scales;
 
   u32 rows() const { return (format >> 24 & 31) * 16 / blocks.size(); }
   u32 columns() const { return (format >> 17 & 63) * 8; }
@@ -119,12 +122,29 @@ struct Product {
     };
   }
 
+  // Each 32 rows' scales take a column, and every quarter of the lanes needs its own copy of them.
+  void apply_block_scales(Block& block, float* terms) const {
+    const auto scale = [&](int side, u32 quarter, u32 row) {
+      const u32 byte = format >> (side ? 4 : 29) & 3;
+      // An address's two highest bits may name the byte too, and are no part of the lane.
+      const u32 address = (*scales)[side] << 2 >> 2;
+      return decode_e8m0(cell(block, address, 32 * quarter + row % 32, row / 32) >> 8 * byte);
+    };
+    std::vector<double> of_columns(columns());
+    for (u32 m = 0; m < rows(); ++m) {
+      for (u32 n = 0; n < columns() && m % 32 == 0; ++n) of_columns[n] = scale(1, m / 32, n);
+      const double of_row = scale(0, m / 32, m);
+      for (const double of_column : of_columns) *terms++ *= of_row * of_column;
+    }
+  }
+
   void finish(const std::vector<Rows>& operands) const {
     for (size_t index = 0; index < blocks.size(); ++index) {
       Block* block = blocks[index];
       const Rows left = is_a_in_tensor_memory ? read_tensor_memory(*block) : operands[1 + index];
       block->has_multiplied = true;
-      const float* terms = multiply(left, of_a, operands[0], of_b);
+      float* terms = multiply(left, of_a, operands[0], of_b);
+      if (scales) apply_block_scales(*block, terms);
       for (u32 m = 0, height = rows(), run = width(); m < height; ++m) {
         for (u32 first = 0; first < columns(); first += run) {
           const u32 lane = lane_of(m) + (first ? 64 : 0);
@@ -142,13 +162,21 @@ struct Product {
 Action product(const Instruction& in) {
   const string kind = in.after("kind::");
   const bool has_lane_mask = in.operands[4].is_list;
-  if (in.operands.size() > 5u + has_lane_mask) return {};  // it would scale the sums first
+  const bool is_scaled = in.has("block_scale");
+  if (is_scaled != (kind == "mxf8f6f4") || (is_scaled && in.has("cta_group::2"))) return {};
+  // With a further operand, it would scale the sums first.
+  if (in.operands.size() > 5u + has_lane_mask + 2 * is_scaled) return {};
   return each_lane([=, &in, is_of_pair = in.has("cta_group::2")](Warp& w, int l) {
     const u32 format = w[in.reg(3)][l];
     constexpr u32 kSparse = 1 << 2, kSaturating = 1 << 3, kNegated = 3 << 13, kShifted = 3u << 30;
-    require((format >> 4 & 3) == (kind == "i8" ? 2 : 1) &&
-                !(format & (kSparse | kSaturating | kNegated | kShifted)),
+    constexpr u32 kE8m0 = 1 << 23, kDeeper = 1u << 31;
+    const bool is_known =
+        is_scaled ? format & kE8m0 && !(format & kDeeper) && (format >> 24 & 31) == 128 / 16
+                  : (format >> 4 & 3) == (kind == "i8" ? 2 : 1) && !(format & kShifted);
+    require(is_known && !(format & (kSparse | kSaturating | kNegated)),
             "the simulator lacks this kind of product");
+    std::optional<std::array<u32, 2>> scales;
+    if (is_scaled) scales = {u32(w.address(in.operands[4], l)), u32(w.address(in.operands[5], l))};
     for (const Operand& disabled : in.operands[4].parts) {
       require(!u32(w[disabled.reg][l]), "the simulator lacks masks of output lanes");
     }
@@ -166,8 +194,36 @@ Action product(const Instruction& in) {
                           .of_b = element_of(kind, format >> 10 & 7),
                           .is_a_in_tensor_memory = in.operands[1].is_address,
                           .adds = w.holds(in.operands.back(), l),
-                          .as_integers = kind == "i8"};
+                          .as_integers = kind == "i8",
+                          .scales = scales};
     cluster.tensor_products.push_back(product.issue());
+    ++progress;
+  });
+}
+
+// Copies 32 rows of 16 bytes to each quarter of the lanes, in its turn among the products.
+Action copy_to_each_quarter(const Instruction& in) {
+  if (!in.has("32x128b") || !in.has("warpx4") || !in.has("cta_group::1")) return {};
+  return each_lane([&in](Warp& w, int l) {
+    const u64 descriptor = w[in.reg(1)][l];
+    require(descriptor >> 49 == 0, "the simulator lacks swizzled copies to tensor memory");
+    Block& block = *w.block;
+    const auto read = [&block, descriptor] {
+      const u32 start = (descriptor & 0x3fff) << 4, stride = (descriptor >> 32 & 0x3fff) << 4;
+      std::array<std::array<u32, 4>, 32> rows;
+      for (u32 row = 0; row < rows.size(); ++row) {
+        memcpy(&rows[row], block.shared(start + row / 8 * stride + row % 8 * 16, 16, 16), 16);
+      }
+      return rows;
+    };
+    block.cluster->tensor_products.push_back(
+        [=, &block, rows = read(), to = u32(w.address(in.operands[0], l))] {
+          require(read() == rows, "a race: shared memory changed while tcgen05 was reading it");
+          for (u32 lane = 0; lane < kLanes; ++lane) {
+            for (u32 column = 0; column < 4; ++column)
+              cell(block, to, lane, column) = rows[lane % 32][column];
+          }
+        });
     ++progress;
   });
 }
@@ -193,6 +249,7 @@ Action decode_tcgen05(const Instruction& in) {
   if (verb == "alloc" || verb == "dealloc") return allocation(in);
   if (verb == "ld" || verb == "st") return load_or_store(in);
   if (verb == "mma") return product(in);
+  if (verb == "cp") return copy_to_each_quarter(in);
   if (verb == "commit") return commit(in);
   return no_effect;  // fences, and waits for loads and stores, which have finished at once
 }

@@ -8,9 +8,9 @@ from blockfp8.backends.base import Activations, Backend, ExpertsCall, Input, Pac
 from blockfp8.backends.cutlass.variants import (
     MOST_UNSORTED_ROUTES,
     Builder,
-    Hopper,
+    Own,
     builder_variants,
-    hopper_variants,
+    own_variants,
 )
 from blockfp8.backends.variants import Launch, Variant
 from blockfp8.formats.base import ActivationFormat
@@ -38,7 +38,7 @@ class Cutlass(Backend):
 
     def variants(self, device: torch.device) -> list[Variant]:
         builders = list(builder_variants(_major(device)))
-        return [*hopper_variants(), *builders] if builders and _major(device) == 9 else builders
+        return [*own_variants(_major(device)), *builders] if builders else []  # or it was not built
 
     def row_multiple(self, device: torch.device) -> int:
         """As `feature_multiple` in csrc/cuda/builder/table.h."""
@@ -54,21 +54,21 @@ class Cutlass(Backend):
         return _OPS.cuda_quantize_rows(x, pow2)
 
     def linear(self, x: Input, weight: Packed, launch: Launch, lead: int = 0) -> Tensor:
-        variant, (_, activations, dtype) = launch.variant, launch.operands
+        variant, (_, activations, dtype, _) = launch.variant, launch.operands
         if isinstance(variant, Builder):
             follows_quantizer, x = isinstance(x, Tensor), self.quantized(x, launch, lead)
             operands = x.codes, x.pitched_scales(), weight.codes, weight.scales
             return _OPS.builder_gemm(*operands, variant.row, launch.setting, follows_quantizer)
-        assert isinstance(variant, Hopper)
+        assert isinstance(variant, Own)
         rows, scales = self._tokens(x, launch, lead)
         tokens = rows, scales, lead if scales is None else 0, activations.pow2
-        return _OPS.hopper_linear(*tokens, *weight[:2], dtype, *variant.tiling(launch))
+        return _OPS.cuda_linear(*tokens, *weight[:2], dtype, *variant.tiling(launch))
 
     def route(self, routes: Routes) -> Routes:
         """Few routes are sorted by the GEMMs themselves, and masked ones need no sorting."""
         if routes.is_masked or routes.ids.numel() <= MOST_UNSORTED_ROUTES:
             return routes
-        sorted_routes, counts = _OPS.hopper_sort(routes.ids, routes.expert_map, routes.experts)
+        sorted_routes, counts = _OPS.cuda_sort(routes.ids, routes.expert_map, routes.experts)
         return routes._replace(sorted_routes=sorted_routes, counts=counts)
 
     def grouped_gemm(
@@ -99,11 +99,11 @@ class Cutlass(Backend):
     def _grouped(
         self, x: Input, weights: Packed, routes: Routes, launch: Launch, *result: object
     ) -> None:
-        variant, (_, activations, dtype) = launch.variant, launch.operands
-        assert isinstance(variant, Hopper)
+        variant, (_, activations, dtype, _) = launch.variant, launch.operands
+        assert isinstance(variant, Own)
         rows, scales = self._tokens(x, launch)
         follows_quantizer = isinstance(x, Tensor) and scales is not None
-        _OPS.hopper_grouped(
+        _OPS.cuda_grouped(
             *(rows, scales, activations.pow2, weights.codes, weights.scales),
             *(routes.ids, routes.expert_map, routes.sorted_routes, routes.counts),
             *(routes.is_settled or follows_quantizer, *result, dtype, *variant.tiling(launch)),

@@ -1,4 +1,4 @@
-"""A model of a GEMM's time, in cycles of an SM. It is arithmetic on an H100's published rates.
+"""A model of a GEMM's time, in cycles of an SM. It is arithmetic on a card's published rates.
 
 It only has to rank. Where it is wrong for a card, the tuner's measurements overrule it.
 """
@@ -9,9 +9,21 @@ from typing import NamedTuple
 from blockfp8.backends.variants import Gemm
 from blockfp8.formats.fp8 import GROUP, ceil_div
 
-# For each SM and cycle: products on the tensor cores, bytes from L2, and its share of the memory's.
-PRODUCTS, L2_BYTES, MEMORY_BYTES = 4096, 44, 13.4
+
+class Rates(NamedTuple):
+    """For each SM and cycle."""
+
+    products: float  # on the tensor cores
+    l2_bytes: float
+    memory_bytes: float  # its share
+
+
+# Of an H100, a B200 and an RTX 5090, by the major number of their compute capability.
+RATES = {9: Rates(4096, 44, 13.4), 10: Rates(8192, 64, 28), 12: Rates(1024, 20, 4.4)}
+PROMOTED_PRODUCTS = 5600  # the most whose sums an SM's other cores can scale and add in a cycle
 SATURATING_SHARE = 0.85  # of the SMs, below which too few loads are in flight to fill the memory
+# One token on fewer SMs than this share must win a timing to be chosen.
+LEAST_BUSY_SHARE, STARVED_COST = 0.75, 1.4
 LATENCY, STAGES = 1600, 5  # of a load from memory, and how many groups are in flight
 SMS_PER_GPC = 16  # a cluster lies within one
 
@@ -32,9 +44,11 @@ def overlapped(first: float, second: float) -> float:
     return max(first, second) + 0.2 * min(first, second)
 
 
-def group_cycles(tokens: int, features: int, loaded_rows: float) -> float:
-    products = tokens * features * GROUP / PRODUCTS + 60  # the tensor cores start and drain
-    return max(overlapped(products, loaded_rows * GROUP / L2_BYTES), LATENCY / STAGES)
+def group_cycles(rates: Rates, area: int, loaded_rows: float, is_native: bool = False) -> float:
+    products = area * GROUP / rates.products
+    if not is_native:  # the tensor cores also start and drain for each group
+        products = max(products, area * GROUP / PROMOTED_PRODUCTS) + 60
+    return max(overlapped(products, loaded_rows * GROUP / rates.l2_bytes), LATENCY / STAGES)
 
 
 def active_experts(gemm: Gemm) -> float:
@@ -52,7 +66,7 @@ def rows_of_tiles(gemm: Gemm, tile_tokens: int) -> float:
     return max(rows / tile_tokens + 0.5, 1 + 0.4 * min(1, rows / tile_tokens) ** 2)
 
 
-def cycles(gemm: Gemm, tile: Tile, sm_count: int) -> float:
+def cycles(gemm: Gemm, tile: Tile, rates: Rates, sm_count: int) -> float:
     """Tiles run in waves, each bound by its SMs or by the weights that it reads from memory."""
     down = rows_of_tiles(gemm, tile.tokens)
     tiles = math.ceil(
@@ -67,11 +81,13 @@ def cycles(gemm: Gemm, tile: Tile, sm_count: int) -> float:
     def wave(count: int) -> float:
         busy = count * tile.splits
         on_sms = math.ceil(busy / sm_count) * groups * tile.group_cycles
-        rate = MEMORY_BYTES * min(sm_count, busy / SATURATING_SHARE)
+        rate = rates.memory_bytes * min(sm_count, busy / SATURATING_SHARE)
         from_memory = (
             count * min(tile.features, gemm.features) * gemm.depth / max(1, down / 1.1) / rate
         )
         return overlapped(on_sms, from_memory) + tile.end_cycles
 
     whole, rest = divmod(tiles, max(1, clusters))
-    return whole * wave(max(1, clusters)) + (wave(rest) if rest else 0)
+    total = whole * wave(max(1, clusters)) + (wave(rest) if rest else 0)
+    is_starved = gemm.tokens == 1 and tiles * tile.splits < LEAST_BUSY_SHARE * sm_count
+    return total * (STARVED_COST if is_starved else 1)

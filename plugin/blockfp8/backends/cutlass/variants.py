@@ -7,12 +7,19 @@ from typing import Any
 
 import torch
 
-from blockfp8.backends.cutlass.cost import SMS_PER_GPC, Tile, cycles, group_cycles, rows_of_tiles
+from blockfp8.backends.cutlass.cost import (
+    RATES,
+    SMS_PER_GPC,
+    Tile,
+    cycles,
+    group_cycles,
+    rows_of_tiles,
+)
 from blockfp8.backends.variants import Gemm, Launch, Variant, Work
 from blockfp8.formats import fp8
 from blockfp8.formats.fp8 import GROUP, ceil_div
 
-# As in csrc/cuda/hopper/problem.h.
+# As in csrc/cuda/gemm/problem.h.
 MOST_EXPERTS, MOST_UNSORTED_ROUTES, PORTABLE_CLUSTER = 1024, 512, 8
 # Up to so many tokens, a narrow kernel can spare the quantizer its launch.
 MOST_QUANTIZED_DENSE, MOST_QUANTIZED_GATED = 8, 32
@@ -21,38 +28,54 @@ L2_WEIGHT_BYTES = 24 << 20  # a larger weight does not stay in L2 from one wave 
 
 
 @dataclass(frozen=True, kw_only=True)
-class Hopper(Variant):
+class Tiled(Variant):
+    major: int  # of the compute capability that it is for
     tile_tokens: int
     tile_features: int
 
-    def tiling(self, launch: Launch) -> tuple[int, int, int]:
-        """Tokens, features and the blocks of a cluster, for the op."""
+
+class Own(Tiled):
+    """A kernel of csrc/cuda/gemm. If it needs scales that are powers of two, it scales natively."""
+
+    def tiling(self, launch: Launch) -> tuple[int, int, int, bool]:
+        """Tokens, features, the blocks of a cluster, and whether it is native, for the op."""
         raise NotImplementedError
 
 
-class Narrow(Hopper):
-    """csrc/cuda/hopper/narrow.cu. A launch's `setting` divides the tile's features."""
+class Narrow(Own):
+    """csrc/cuda/gemm/narrow.cu. A launch's `setting` divides the tile's features."""
 
     def launches(self, gemm: Gemm, sm_count: int) -> Iterator[Launch]:
-        if gemm.experts > MOST_EXPERTS:
+        may_read_twice = self.tile_tokens < gemm.tokens <= MOST_DECODE_TOKENS
+        if gemm.experts > MOST_EXPERTS or (may_read_twice and self.work is Work.LINEAR):
             return
         most_splits = max(1, min(PORTABLE_CLUSTER, gemm.depth // GROUP // 2))
         # A gated tile cannot be narrower, so one token needs a GPC's worth of blocks for each.
-        if gemm.is_gated and self.tile_tokens == 8 and sm_count >= 8 * SMS_PER_GPC:
+        if (
+            gemm.is_gated
+            and self.tile_tokens <= 16
+            and self.major <= 10
+            and sm_count >= 8 * SMS_PER_GPC
+        ):
             most_splits = min(SMS_PER_GPC, gemm.depth // GROUP)
+        rates, blocks_per_sm = (
+            RATES[self.major],
+            2 if self.tile_tokens <= 32 and self.major <= 10 else 1,
+        )
         divisors = (1,) if gemm.is_gated else (1, 2, 4, 8)
         passes, rows = 1 + gemm.is_gated, min(self.tile_tokens, 1 + gemm.rows_per_expert)
         for splits, divisor in product(range(1, most_splits + 1), divisors):
             features = self.tile_features // divisor
             # The weights are the tensor cores' slow operand, however few the tokens.
-            group = group_cycles(self.tile_tokens + 24, self.tile_features, features + rows)
+            group = group_cycles(
+                rates, (self.tile_tokens + 24) * GROUP, features + rows, self.needs_pow2
+            )
             end = 300 + 6 * self.tile_tokens + (400 + 20 * splits if splits > 1 else 0)
-            blocks_per_sm = 2 if self.tile_tokens <= 32 else 1
             tile = Tile(
                 self.tile_tokens, passes * features, passes * group, end, splits, blocks_per_sm
             )
-            cost = cycles(gemm, tile, sm_count)
-            if self.tile_tokens < gemm.tokens <= MOST_DECODE_TOKENS:
+            cost = cycles(gemm, tile, rates, sm_count)
+            if may_read_twice:
                 # An expert with more tokens than a tile holds would be read more than once.
                 cost *= 1.4 * rows_of_tiles(gemm, self.tile_tokens)
             quantizes = gemm.is_gated and gemm.tokens <= MOST_QUANTIZED_GATED
@@ -61,45 +84,49 @@ class Narrow(Hopper):
                 # It saves a launch, but the quantizer no longer hides the first loads of weights.
                 yield Launch(self, gemm.operands, 1.02 * cost, splits, True, divisor)
 
-    def tiling(self, launch: Launch) -> tuple[int, int, int]:
-        return self.tile_tokens, self.tile_features // launch.setting, launch.splits
+    def tiling(self, launch: Launch) -> tuple[int, int, int, bool]:
+        return (
+            self.tile_tokens,
+            self.tile_features // launch.setting,
+            launch.splits,
+            self.needs_pow2,
+        )
 
 
-class Wide(Hopper):
-    """csrc/cuda/hopper/wide.cu. A launch's `setting` is how many blocks share their weights."""
+class Wide(Own):
+    """csrc/cuda/gemm/wide.cu. A launch's `setting` is how many blocks share their weights."""
 
     def launches(self, gemm: Gemm, sm_count: int) -> Iterator[Launch]:
         if gemm.experts > MOST_EXPERTS:
             return
-        tokens, features = self.tile_tokens, self.tile_features
-        for blocks in (1, 2) if self.work is Work.LINEAR else (1,):
-            group = group_cycles(tokens, features, tokens + features / blocks)
+        tokens, features, rates = self.tile_tokens, self.tile_features, RATES[self.major]
+        for blocks in (1, 2) if self.work is Work.LINEAR and self.major <= 10 else (1,):
+            group = group_cycles(
+                rates, tokens * features, tokens + features / blocks, self.needs_pow2
+            )
             tile = Tile(tokens, features, group, 500 + 4 * features + 200 * blocks)
             whole_pairs = gemm._replace(tokens=ceil_div(gemm.tokens, 2 * tokens) * 2 * tokens)
-            cost = cycles(whole_pairs if blocks == 2 else gemm, tile, sm_count)
+            cost = cycles(whole_pairs if blocks == 2 else gemm, tile, rates, sm_count)
             yield Launch(self, gemm.operands, cost, setting=blocks)
 
-    def tiling(self, launch: Launch) -> tuple[int, int, int]:
-        return self.tile_tokens, self.tile_features, launch.setting
+    def tiling(self, launch: Launch) -> tuple[int, int, int, bool]:
+        return self.tile_tokens, self.tile_features, launch.setting, self.needs_pow2
 
 
 @dataclass(frozen=True, kw_only=True)
-class Builder(Variant):
+class Builder(Tiled):
     """A row of csrc/cuda/builder/table.h. A launch's `setting` is its L2 swizzle."""
 
     row: int
-    tile_tokens: int
-    tile_features: int
     cluster: tuple[int, int]  # along the tokens and the features
-    is_for_hopper: bool
 
     def launches(self, gemm: Gemm, sm_count: int) -> Iterator[Launch]:
-        tokens, features = self.tile_tokens, self.tile_features
+        tokens, features, rates = self.tile_tokens, self.tile_features, RATES[self.major]
         sms = self.cluster[0]  # that share a tile
         group = group_cycles(
-            max(tokens, 32) // sms, features, tokens / sms / self.cluster[1] + features / sms
+            rates, tokens * features // sms, (tokens / self.cluster[1] + features) / sms
         )
-        cost = cycles(gemm, Tile(tokens, features, group, 1500), max(1, sm_count // sms))
+        cost = cycles(gemm, Tile(tokens, features, group, 1500), rates, max(1, sm_count // sms))
         if self.work is Work.FUSED_EXPERTS:  # it writes and reads each token's rows twice more
             yield Launch(self, gemm.operands, 1.3 * cost)
             return
@@ -107,7 +134,7 @@ class Builder(Variant):
         # Hopper's scheduler would round both counts of clusters up to a multiple of the swizzle.
         counts = ceil_div(gemm.tokens, tokens), ceil_div(gemm.features, features * self.cluster[1])
         for swizzle in 8, 4, 2:
-            divides = all(count % swizzle == 0 for count in counts) or not self.is_for_hopper
+            divides = all(count % swizzle == 0 for count in counts) or self.major > 9
             if divides and min(counts) >= swizzle:
                 helps = gemm.features * gemm.depth > L2_WEIGHT_BYTES
                 yield Launch(self, gemm.operands, (1.05 if helps else 1.12) * cost, setting=swizzle)
@@ -120,20 +147,25 @@ _TAKES: dict[str, Any] = {
 }
 
 
-def hopper_variants() -> Iterator[Variant]:
-    takes = _TAKES | {
-        "weights": (fp8.BLOCKWISE, fp8.PER_CHANNEL),
-        "dtypes": (torch.bfloat16, torch.float16),
-    }
-    tiles: list[tuple[type[Hopper], int, int]] = [
-        (Narrow, tokens, 128) for tokens in (8, 16, 32, 64)
-    ]
-    tiles += [(Wide, 128, features) for features in (64, 96, 128, 160, 192, 256)]
-    for kind, tokens, features in tiles:
-        name = f"{kind.__name__.lower()}-{tokens}x{features}"
-        record: dict[str, Any] = takes | {"tile_tokens": tokens, "tile_features": features}
+def own_variants(major: int) -> Iterator[Variant]:
+    """The tiles that csrc/cuda/gemm/narrow.cu and wide.cu are compiled with."""
+    narrow = (16, 32, 64) if major == 10 else (8, 16, 32, 64)
+    wide = (64, 96, 128) if major == 12 else (64, 96, 128, 160, 192, 256)
+    tiles: list[tuple[type[Own], int, int]] = [(Narrow, tokens, 128) for tokens in narrow]
+    tiles += [(Wide, 128, features) for features in wide]
+    for (kind, tokens, features), is_native in product(tiles, (False, True)[: 1 + (major > 9)]):
+        name = f"{kind.__name__.lower()}-{tokens}x{features}{'-native' * is_native}"
+        record: dict[str, Any] = _TAKES | {
+            "weights": (fp8.BLOCKWISE, fp8.PER_CHANNEL),
+            "dtypes": (torch.bfloat16, torch.float16),
+            "needs_pow2": is_native,
+            "major": major,
+            "tile_tokens": tokens,
+            "tile_features": features,
+        }
         yield kind(name=name, work=Work.LINEAR, **record)
-        if kind is Narrow or features == 2 * GROUP:  # a gated tile has a block of gate and of up
+        # On sm120, the sums of gate and up for 64 tokens would leave no room for the stages.
+        if features == wide[-1] if kind is Wide else tokens < 64 or major < 12:
             yield kind(name=f"{name}-grouped", work=Work.GROUPED, **record)
 
 
@@ -150,6 +182,6 @@ def builder_variants(major: int) -> Iterator[Variant]:
             tile_tokens=tokens,
             tile_features=features,
             cluster=(cluster[0], cluster[1]),
-            is_for_hopper=major == 9,
+            major=major,
             **_TAKES,
         )

@@ -1,10 +1,10 @@
-// What the Hopper kernels are asked to do. One GEMM serves a linear layer and either projection of
-// a layer of experts: out[route] = x[route / routes_per_row] @ weight[its expert]^T.
+// What our own GEMM kernels are asked to do. One GEMM serves a linear layer and either projection
+// of a layer of experts: out[route] = x[route / routes_per_row] @ weight[its expert]^T.
 #pragma once
 
 #include "cuda/launch.h"
 
-namespace blockfp8::cuda::hopper {
+namespace blockfp8::cuda::gemm {
 
 constexpr int kMostExperts = 1024;        // on one rank
 constexpr int kMostUnsortedRoutes = 512;  // that each thread block sorts for itself
@@ -63,15 +63,22 @@ struct Problem {
   BLOCKFP8_HOST_DEVICE int out_columns() const { return weights.features >> is_gated(); }
 };
 
+// How a product gets its scales. Promoted, each group's sum is multiplied by them on the CUDA
+// cores. Natively, Blackwell's tensor cores apply them, which must all be powers of two.
+enum class Scaling { kPromoted, kNative };
+
 struct Tiling {
   int tokens, features;
   // Thread blocks that work together: narrow ones split the depth, and wide ones share weights.
   int cluster;
+  Scaling scaling;
 };
 
 // These throw if a launch fails, or if no kernel has that tiling.
+template <int kSm>
 void launch_narrow(const Problem& problem, const Tiling& tiling, const Device& device);
+template <int kSm>
 void launch_wide(const Problem& problem, const Tiling& tiling, const Device& device);
 void launch_sort(const Routes& routes, int32_t* sorted, int32_t* counts, cudaStream_t stream);
 
-}  // namespace blockfp8::cuda::hopper
+}  // namespace blockfp8::cuda::gemm

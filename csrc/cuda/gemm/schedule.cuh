@@ -5,10 +5,10 @@
 #include <cuda.h>
 
 #include "cuda/dependent_launch.cuh"
-#include "cuda/hopper/pipeline.cuh"
-#include "cuda/hopper/problem.h"
+#include "cuda/gemm/pipeline.cuh"
+#include "cuda/gemm/problem.h"
 
-namespace blockfp8::cuda::hopper {
+namespace blockfp8::cuda::gemm {
 
 // A kernel's one argument.
 struct Plan {
@@ -46,7 +46,7 @@ class Schedule {
       }
       return;
     }
-    if (!routing.is_settled) wait_for_previous_kernel();
+    if (!routing.is_settled) cudaGridDependencySynchronize();
     const bool sorts = routing.kind == Routing::kUnsorted;
     int* counts = first_slots();
     for (int expert = threadIdx.x; expert < experts(); expert += kThreads) {
@@ -174,4 +174,4 @@ class Schedule {
   int* first_tiles_;  // [experts + 1], in rows of tiles
 };
 
-}  // namespace blockfp8::cuda::hopper
+}  // namespace blockfp8::cuda::gemm

@@ -6,14 +6,16 @@
 #include <cute/arch/copy_sm80.hpp>
 #include <cute/arch/copy_sm90_tma.hpp>
 
-#include "format.h"
+#include "cuda/gemm/problem.h"
 
-namespace blockfp8::cuda::hopper {
+namespace blockfp8::cuda::gemm {
 
-// Every kernel has three warp groups. Two multiply. Of the third, one warp loads the weights and
-// three load the tokens.
-constexpr int kWarpGroup = 128, kThreads = 3 * kWarpGroup;
-constexpr int kMathWarps = 8, kWeightWarp = 8, kFirstTokenWarp = 9, kTokenWarps = 3;
+// Every kernel has three warp groups. Two are the math warps. Of the third, one warp loads the
+// weights, two or three load the tokens, and on sm100 the last issues the products.
+constexpr int kThreads = 3 * 128;
+constexpr int kMathWarps = 8, kWeightWarp = 8, kFirstTokenWarp = 9, kLastWarp = 11;
+constexpr int kTileRows = 16 * kMathWarps;  // a narrow tile's features, or a wide one's tokens
+constexpr int kInstructionDepth = 32;
 
 // Through a shuffle, so that the compiler knows it to be the same in every lane.
 __device__ __forceinline__ int warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
@@ -79,10 +81,10 @@ class Barrier {
                  : "memory");
   }
 
+  __device__ uint32_t address() const { return cute::cast_smem_ptr_to_uint(&state_); }
   __device__ uint64_t* for_tma() { return &state_; }
 
  private:
-  __device__ uint32_t address() const { return cute::cast_smem_ptr_to_uint(&state_); }
   __device__ uint32_t address_in(int rank) const { return cute::set_block_rank(address(), rank); }
 
   uint64_t state_;
@@ -95,7 +97,7 @@ struct alignas(1024) Stage {  // rows are in the 128-byte swizzle, which repeats
 };
 
 // The start of a kernel's shared memory. The stages follow it, as many as fit.
-template <int kTokens, int kFeatures, int kMostStages>
+template <int kTokens, int kFeatures, int kMostStages, class Engine>
 struct alignas(1024) Ring {
   static constexpr int kMost = kMostStages;
   static constexpr int kStageBytes = sizeof(Stage<kTokens, kFeatures>);
@@ -104,16 +106,18 @@ struct alignas(1024) Ring {
   float weight_scales[kMostStages][2];  // a tile lies in two blocks at most
   Barrier full[kMostStages], empty[kMostStages];
   Barrier sums_written, sums_read;  // of a narrow kernel's epilogue
+  typename Engine::Shared engine;
 
   __device__ Stage<kTokens, kFeatures>& operator[](int stage) {
     return reinterpret_cast<Stage<kTokens, kFeatures>*>(this + 1)[stage];
   }
 
   // By one warp. The thread that loads weights arrives twice: for their codes and their scales.
-  __device__ void init(int token_arrivals, int releasing_warps) {
+  __device__ void init(int token_arrivals, int sharers) {
+    if (lane_index() == 0) engine.init();
     if (const int stage = lane_index(); stage < kMostStages) {
       full[stage].init(2 + token_arrivals);
-      empty[stage].init(releasing_warps);
+      empty[stage].init(Engine::kReleasers * sharers);
       // Per-channel weights leave these as they are, and are scaled in the epilogue.
       weight_scales[stage][0] = weight_scales[stage][1] = 1.0f;
     }
@@ -129,6 +133,84 @@ struct Position {
     if (++stage == stages) stage = 0, parity ^= 1;
   }
 };
+
+// The stages as the warps that multiply take them. `sharers` are the blocks that load into each
+// other's, and so must all have released one before it is filled again.
+template <class Ring>
+class FullStages {
+ public:
+  __device__ FullStages(Ring& ring, int count, int sharers)
+      : ring_(ring), count_(count), sharers_(sharers) {}
+
+  __device__ int index() const { return at_.stage; }
+  __device__ int sharers() const { return sharers_; }
+  __device__ auto codes() const { return &ring_[at_.stage].weights[0]; }
+  __device__ Barrier& empty() const { return ring_.empty[at_.stage]; }
+
+  __device__ void wait() const { ring_.full[at_.stage].wait(at_.parity); }
+  __device__ void advance() { at_.advance(count_); }
+  __device__ void release() const {
+    __syncwarp();
+    if (sharers_ == 1) {
+      if (lane_index() == 0) empty().arrive();
+    } else if (lane_index() < sharers_) {
+      empty().arrive_at(lane_index());
+    }
+  }
+
+ private:
+  Ring& ring_;
+  const int count_, sharers_;
+  Position at_;
+};
+
+// An engine whose math warps issue their own products, and so need nothing more.
+struct SelfIssuing {
+  static constexpr bool kHasIssuer = false;
+  static constexpr int kReleasers = kMathWarps;
+  struct Shared {
+    __device__ void init() {}
+  };
+
+  __device__ SelfIssuing(Shared&, int /*warp*/) {}
+  __device__ void finish(int /*warp*/) {}
+};
+
+constexpr int kChunk = 16, kChunksPerRow = kGroup / kChunk;  // bytes that move together
+
+// Where the 128-byte swizzle puts a chunk.
+template <class Chunk>
+__device__ __forceinline__ Chunk* swizzled(uint8_t (*rows)[kGroup], int row, int chunk) {
+  return reinterpret_cast<Chunk*>(rows + row) + (chunk ^ (row & 7));
+}
+
+// Rows of a stage, as the descriptors of wgmma and tcgen05 count them: in chunks.
+class Matrix {
+ public:
+  static constexpr int kStride = 8 * kChunksPerRow;  // from eight rows to the next eight
+
+  // By a whole warp. The shuffle shows the compiler that every lane has the same address, so that
+  // it keeps the descriptors in the uniform registers from which the tensor cores read them.
+  __device__ explicit Matrix(const void* first_row)
+      : start_(__shfl_sync(~0u, (cute::cast_smem_ptr_to_uint(first_row) & kOwnBlock) / kChunk, 0)) {
+  }
+
+  __device__ Matrix from_row(int row) const { return Matrix(start_ + row * kChunksPerRow); }
+  __device__ uint32_t start(int column) const { return start_ + column / kChunk; }
+
+ private:
+  static constexpr uint32_t kOwnBlock = (1 << 18) - 1;  // higher bits hold the rank in the cluster
+
+  __device__ explicit Matrix(uint32_t start) : start_(start) {}
+
+  uint32_t start_;
+};
+
+// A power of two as e8m0. Any other scale gives its NaN, so that it cannot be cut short unseen.
+__device__ __forceinline__ uint32_t exponent_of(float scale) {
+  const uint32_t bits = bit_cast<uint32_t>(scale);
+  return bits & 0x807fffff ? 0xff : bits >> 23;
+}
 
 // What TMA or a tensor core reads next, after ordinary stores have written it.
 __device__ __forceinline__ void fence_for_async_readers() {
@@ -159,4 +241,4 @@ __device__ __forceinline__ void copy_async(T* to_shared, const T* from_global) {
   }
 }
 
-}  // namespace blockfp8::cuda::hopper
+}  // namespace blockfp8::cuda::gemm

@@ -2,17 +2,9 @@
 // a tile keep what they held: no other row's result depends on them.
 #pragma once
 
-#include "cuda/hopper/schedule.cuh"
+#include "cuda/gemm/schedule.cuh"
 
-namespace blockfp8::cuda::hopper {
-
-constexpr int kChunk = 16, kChunksPerRow = kGroup / kChunk;  // bytes that move together
-
-// Where the 128-byte swizzle puts a chunk.
-template <class Chunk>
-__device__ __forceinline__ Chunk* swizzled(uint8_t (*rows)[kGroup], int row, int chunk) {
-  return reinterpret_cast<Chunk*>(rows[row] + (chunk ^ (row & 7)) * kChunk);
-}
+namespace blockfp8::cuda::gemm {
 
 // The input's rows that one of kCopiers threads copies: `first`, and every kCopiers after it.
 template <int kTokens, int kCopiers>
@@ -86,4 +78,4 @@ __device__ __forceinline__ const float* channel_scales(const Weights& weights, i
   return weights.scales + int64_t{expert} * weights.features;
 }
 
-}  // namespace blockfp8::cuda::hopper
+}  // namespace blockfp8::cuda::gemm

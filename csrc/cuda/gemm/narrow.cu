@@ -1,25 +1,26 @@
 // The GEMM for few tokens, which is bound by reading the weights.
 //
-// The weights go on the tensor cores' 64-row side, so a tile needs only eight tokens. Where tiles
+// The weights go on the tensor cores' long side, so a tile needs only 8 or 16 tokens. Where tiles
 // are fewer than SMs, the blocks of a cluster split the depth, and add their parts in rank order
 // through distributed shared memory. A gated tile makes two passes: the gate's rows, then up's.
-#include "cuda/hopper/gated.cuh"
-#include "cuda/hopper/gather.cuh"
-#include "cuda/hopper/launch.cuh"
-#include "cuda/hopper/wgmma.cuh"
+#include "cuda/gemm/arch.cuh"
+#include "cuda/gemm/gated.cuh"
+#include "cuda/gemm/gather.cuh"
+#include "cuda/gemm/launch.cuh"
 
-namespace blockfp8::cuda::hopper {
+namespace blockfp8::cuda::gemm {
 namespace {
 
-template <int kTokens>
+template <int kTokens, Scaling kScaling>
 class Narrow {
  public:
   // A tile may have fewer features, so that more SMs get one. The rest of its stage is then
   // multiplied as it lies, and never stored.
-  static constexpr int kFeatures = 128;
+  static constexpr int kFeatures = kTileRows;
   // With two, the next kernel can start beside this one, and fetch its weights.
-  static constexpr int kBlocksPerSm = kTokens <= 32 ? 2 : 1;
-  using Stages = Ring<kTokens, kFeatures, 8>;
+  static constexpr int kBlocksPerSm = kTokens <= 32 && Arch::kSharedBytes > 200 << 10 ? 2 : 1;
+  using Engine = Arch::Engine<kTokens, 8, kScaling>;
+  using Stages = Ring<kTokens, kFeatures, 8, Engine>;
   // One pass's sums, turned to have a row for each token. The padding spreads them over the banks.
   using Sums = float[kTokens][kFeatures + 4];
 
@@ -36,7 +37,7 @@ class Narrow {
   __device__ void run() {
     const int warp = warp_index();
     if (warp == kWeightWarp) {
-      ring_.init(/*token_arrivals=*/32, kMathWarps);
+      ring_.init(/*token_arrivals=*/32, /*sharers=*/1);
       if (lane_index() == 0) {
         cute::prefetch_tma_descriptor(&plan_.weight_map);
         ring_.sums_written.init(kMathWarps * splits());
@@ -50,13 +51,14 @@ class Narrow {
       // No kernel that may still run writes the weights, so these loads need not wait for one.
       if (cute::elect_one_sync()) load_weights();
     } else {
-      wait_for_previous_kernel();
+      cudaGridDependencySynchronize();
       if (warp < kMathWarps) {
         multiply(warp);
-      } else if (p_.tokens.scales) {
-        gather_tokens(warp - kFirstTokenWarp);
-      } else {
-        quantize_tokens(warp - kFirstTokenWarp);
+      } else if (Engine::kHasIssuer && warp == kLastWarp) {
+        issue_products();
+      } else if (warp < kFirstTokenWarp + Arch::kTokenWarps) {
+        p_.tokens.scales ? gather_tokens(warp - kFirstTokenWarp)
+                         : quantize_tokens(warp - kFirstTokenWarp);
       }
     }
     asm volatile("cp.async.wait_all;" ::: "memory");
@@ -103,7 +105,7 @@ class Narrow {
     for (int pass = 0; pass < passes(); ++pass) {
       for (int group = first_group_; group < end_group_; ++group, turns.at.advance(plan_.stages)) {
         if (turns.stages_to_skip--) continue;
-        turns.stages_to_skip = kTokenWarps - 1;
+        turns.stages_to_skip = Arch::kTokenWarps - 1;
         ring_.empty[turns.at.stage].wait(turns.at.parity ^ 1);
         fill(group, turns.at.stage);
       }
@@ -147,29 +149,54 @@ class Narrow {
     });
   }
 
-  // Each warp group takes 64 of the features.
+  // The weights are the tile's rows, and the tokens its columns.
+  struct Sides {
+    static constexpr int kRows = 0, kColumns = kFeatures;  // where they begin in a stage
+
+    const Stages& ring;
+
+    __device__ float row_scale(int stage, int) const { return ring.weight_scales[stage][0]; }
+    __device__ float column_scale(int stage, int first, int offset) const {
+      return ring.token_scales[stage][first + offset];
+    }
+
+    // Gives the scale of each of a thread's totals, also once the stage has been released.
+    __device__ auto scales(int stage, int row) const {
+      struct {
+        float at[kTokens / 4];
+      } own;
+#pragma unroll
+      for (int i = 0; i < kTokens / 4; ++i) {
+        own.at[i] =
+            column_scale(stage, i / 2 * 8 + i % 2, lane_index() % 4 * 2) * row_scale(stage, row);
+      }
+      return [own](int i) { return own.at[i / 4 * 2 + i % 2]; };
+    }
+  };
+
+  __device__ void issue_products() {
+    if constexpr (Engine::kHasIssuer) {
+      Engine engine(ring_.engine, kLastWarp);
+      FullStages stages(ring_, plan_.stages, /*sharers=*/1);
+      schedule_.for_each_tile([&](const Tile&) {
+        for (int pass = 0; pass < passes(); ++pass)
+          engine.issue(stages, Sides{ring_}, end_group_ - first_group_);
+      });
+      engine.finish(kLastWarp);
+    }
+  }
+
   __device__ void multiply(int warp) {
-    const int feature = warp * 16 + lane_index() / 4, token = lane_index() % 4 * 2;
-    Position at;
+    const int feature = Arch::first_row(warp) + lane_index() / 4, token = lane_index() % 4 * 2;
+    Engine engine(ring_.engine, warp);
+    // Not before the engine has its tensor memory, which the next kernel could take and wait with.
+    cudaTriggerProgrammaticLaunchCompletion();
+    FullStages stages(ring_, plan_.stages, /*sharers=*/1);
     uint32_t tile_parity = 0;
     schedule_.for_each_tile([&](const Tile& tile) {
       for (int pass = 0; pass < passes(); ++pass) {
         float totals[kTokens / 2] = {};
-#pragma unroll 1
-        for (int group = first_group_; group < end_group_; ++group, at.advance(plan_.stages)) {
-          const Matrix weights(&ring_[at.stage]);
-          ring_.full[at.stage].wait(at.parity);
-          Product<kTokens> product;
-          product.multiply(weights.from_row(warp / 4 * 64), weights.from_row(kFeatures));
-          const float weight_scale = ring_.weight_scales[at.stage][0];
-#pragma unroll
-          for (int i = 0; i < kTokens / 2; ++i) {
-            const float token_scale = ring_.token_scales[at.stage][i / 4 * 8 + token + i % 2];
-            totals[i] += product.sums[i] * (token_scale * weight_scale);
-          }
-          __syncwarp();
-          if (lane_index() == 0) ring_.empty[at.stage].arrive();
-        }
+        engine.accumulate(totals, stages, Sides{ring_}, end_group_ - first_group_, warp);
         ring_.sums_read.wait(tile_parity ^ 1);
 #pragma unroll
         for (int i = 0; i < kTokens / 2; ++i) {
@@ -182,6 +209,7 @@ class Narrow {
       if (lane_index() < splits()) ring_.sums_read.arrive_at(lane_index());
       tile_parity ^= 1;
     });
+    engine.finish(warp);
   }
 
   // A block on its own spares itself the cluster's memory fence.
@@ -205,7 +233,7 @@ class Narrow {
       const int route = schedule_.route(tile, row);
       const Slice<4>::Reals result = add_parts(tile, 0, row);
       if (p_.is_gated()) {
-        store_gated<4>(p_, route, column, result, add_parts(tile, 1, row));
+        Gated<4>(p_, result, add_parts(tile, 1, row)).store(p_, route, column);
       } else {
         uint16_t* target =
             static_cast<uint16_t*>(p_.out.rows) + int64_t{route} * p_.out_columns() + column;
@@ -248,40 +276,38 @@ class Narrow {
   const int rank_, first_group_, end_group_;
 };
 
-template <int kTokens>
-__global__ void __launch_bounds__(kThreads, Narrow<kTokens>::kBlocksPerSm)
+template <int kTokens, Scaling kScaling>
+__global__ void __launch_bounds__(kThreads, Narrow<kTokens, kScaling>::kBlocksPerSm)
     narrow_gemm(const __grid_constant__ Plan plan) {
   extern __shared__ __align__(1024) uint8_t shared[];
-  Narrow<kTokens>(plan, shared).run();
+  Narrow<kTokens, kScaling>(plan, shared).run();
 }
 
-template <int kTokens>
+template <int kTokens, Scaling kScaling>
 void launch_with(const Problem& p, const Tiling& tiling, const Device& device) {
-  using Kernel = Narrow<kTokens>;
+  using Kernel = Narrow<kTokens, kScaling>;
   const int sums_bytes = (1 + p.is_gated()) * sizeof(typename Kernel::Sums);
   const Needs needs{kTokens, tiling.features, tiling.features, 0, sums_bytes, Kernel::kBlocksPerSm};
-  launch<typename Kernel::Stages>(narrow_gemm<kTokens>, p, tiling, needs, device);
+  launch<Arch, typename Kernel::Stages>(narrow_gemm<kTokens, kScaling>, p, tiling, needs, device);
 }
 
 }  // namespace
 
-void launch_narrow(const Problem& p, const Tiling& tiling, const Device& device) {
+template <>
+void launch_narrow<BLOCKFP8_SM>(const Problem& p, const Tiling& tiling, const Device& device) {
   require(tiling.features >= 8 && kGroup % tiling.features == 0 &&
               (tiling.features == kGroup || !p.is_gated()),
           "a narrow tile must divide a block of features, and a gated one must be a whole block");
   require(1 <= tiling.cluster && tiling.cluster <= std::min(kLargestCluster, p.weights.groups),
           "the depth cannot be split so many ways");
-  switch (tiling.tokens) {
-    case 8:
-      return launch_with<8>(p, tiling, device);
-    case 16:
-      return launch_with<16>(p, tiling, device);
-    case 32:
-      return launch_with<32>(p, tiling, device);
-    case 64:
-      return launch_with<64>(p, tiling, device);
-  }
-  require(false, "no narrow kernel has that tile");
+  const auto launch = [&](auto tokens, auto scaling) {
+    launch_with<tokens(), scaling()>(p, tiling, device);
+  };
+#if BLOCKFP8_SM == 100
+  with_constants<true, 16, 32, 64>(tiling.tokens, tiling.scaling, launch);
+#else
+  with_constants<BLOCKFP8_SM != 90, 8, 16, 32, 64>(tiling.tokens, tiling.scaling, launch);
+#endif
 }
 
-}  // namespace blockfp8::cuda::hopper
+}  // namespace blockfp8::cuda::gemm

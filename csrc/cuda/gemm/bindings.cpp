@@ -1,21 +1,14 @@
-// The torch ops of the Hopper kernels. Their caller names a tiling.
+// The torch ops of our own GEMM kernels. Their caller names a tiling.
 #include <string>
 
-#include "cuda/hopper/problem.h"
+#include "cuda/gemm/problem.h"
 #include "cuda/tensors.h"
 #include "experts_op.h"
 
-namespace blockfp8::cuda::hopper {
+namespace blockfp8::cuda::gemm {
 namespace {
 
 using Optional = std::optional<Tensor>;
-
-Device hopper_of(const Tensor& tensor) {
-  const Device device = device_of(tensor);
-  STD_TORCH_CHECK(attribute(cudaDevAttrComputeCapabilityMajor, device.index) == 9,
-                  "these kernels run on Hopper alone");
-  return device;
-}
 
 // With `scales` [groups, rows or more], `x` holds codes.
 Tokens check_tokens(const Tensor& x, const Optional& scales, int64_t lead, ScalarType dtype) {
@@ -55,16 +48,28 @@ Weights check_weights(const Projection& weight, int64_t experts) {
 
 int64_t groups_of(const Tokens& tokens) { return ceil_div(tokens.lead + tokens.columns, kGroup); }
 
+template <int... kSm>
+void multiply_on(const Problem& problem, const Tiling& tiling, const Device& device) {
+  const int major = attribute(cudaDevAttrComputeCapabilityMajor, device.index);
+  const auto run = [&](auto narrow, auto wide) {
+    (tiling.tokens <= 64 ? narrow : wide)(problem, tiling, device);
+    return true;
+  };
+  const bool ran = ((kSm == 10 * major && run(launch_narrow<kSm>, launch_wide<kSm>)) || ...);
+  STD_TORCH_CHECK(ran, "this library has no kernels for compute capability ", major);
+}
+
 void multiply(const Problem& problem, int64_t tokens, int64_t features, int64_t cluster,
-              const Device& device) {
-  const Tiling tiling{int(tokens), int(features), int(cluster)};
-  (tokens <= 64 ? launch_narrow : launch_wide)(problem, tiling, device);
+              bool is_native, const Device& device) {
+  const Tiling tiling{int(tokens), int(features), int(cluster),
+                      is_native ? Scaling::kNative : Scaling::kPromoted};
+  multiply_on<BLOCKFP8_BUILT_SMS>(problem, tiling, device);
 }
 
 Tensor linear(Tensor x, Optional x_scales, int64_t lead, bool pow2, Tensor weight,
               Tensor weight_scales, ScalarType dtype, int64_t tile_tokens, int64_t tile_features,
-              int64_t cluster) {
-  const Device device = hopper_of(x);
+              int64_t cluster, bool is_native) {
+  const Device device = device_of(x);
   const DeviceGuard guard(device.index);
   const Real real = real_of(dtype);
   const Tokens tokens = check_tokens(x, x_scales, lead, dtype);
@@ -76,7 +81,7 @@ Tensor linear(Tensor x, Optional x_scales, int64_t lead, bool pow2, Tensor weigh
   routing.routes_per_row = 1;
   const Output output{out.mutable_data_ptr(), nullptr, {}, tokens.rows};
   multiply({tokens, weights, routing, output, real, pow2}, tile_tokens, tile_features, cluster,
-           device);
+           is_native, device);
   return out;
 }
 
@@ -109,8 +114,9 @@ Routing check_routing(const Optional& ids, const Optional& expert_map, const Opt
 void grouped(Tensor x, Optional x_scales, bool pow2, Tensor weights, Tensor weight_scales,
              Optional ids, Optional expert_map, Optional sorted_routes, Optional counts,
              bool is_settled, Tensor out, Optional out_scales, std::string activation,
-             ScalarType dtype, int64_t tile_tokens, int64_t tile_features, int64_t cluster) {
-  const Device device = hopper_of(x);
+             ScalarType dtype, int64_t tile_tokens, int64_t tile_features, int64_t cluster,
+             bool is_native) {
+  const Device device = device_of(x);
   const DeviceGuard guard(device.index);
   Problem p{};
   p.real = real_of(dtype), p.pow2 = pow2;
@@ -133,12 +139,12 @@ void grouped(Tensor x, Optional x_scales, bool pow2, Tensor weights, Tensor weig
   }
   STD_TORCH_CHECK(groups_of(p.tokens) == p.weights.groups && out.size(1) == p.out_columns(),
                   "x, the weights and out do not fit each other");
-  multiply(p, tile_tokens, tile_features, cluster, device);
+  multiply(p, tile_tokens, tile_features, cluster, is_native, device);
 }
 
 // The routes by expert, and how many each expert has.
 std::tuple<Tensor, Tensor> sort(Tensor ids, Optional expert_map, int64_t experts) {
-  const Device device = hopper_of(ids);
+  const Device device = device_of(ids);
   const DeviceGuard guard(device.index);
   STD_TORCH_CHECK(0 < experts && experts <= kMostExperts, "there may be up to ", kMostExperts,
                   " experts");
@@ -154,21 +160,22 @@ std::tuple<Tensor, Tensor> sort(Tensor ids, Optional expert_map, int64_t experts
 
 STABLE_TORCH_LIBRARY_FRAGMENT(blockfp8, library) {
   library.def(
-      "hopper_linear(Tensor x, Tensor? x_scales, int lead, bool pow2, Tensor weight, "
-      "Tensor weight_scales, ScalarType dtype, int tile_tokens, int tile_features, int cluster) "
+      "cuda_linear(Tensor x, Tensor? x_scales, int lead, bool pow2, Tensor weight, "
+      "Tensor weight_scales, ScalarType dtype, int tile_tokens, int tile_features, int cluster, "
+      "bool is_native) "
       "-> Tensor");
   library.def(
-      "hopper_grouped(Tensor x, Tensor? x_scales, bool pow2, Tensor weights, Tensor weight_scales, "
+      "cuda_grouped(Tensor x, Tensor? x_scales, bool pow2, Tensor weights, Tensor weight_scales, "
       "Tensor? ids, Tensor? expert_map, Tensor? sorted_routes, Tensor? counts, bool is_settled, "
       "Tensor(a!) out, Tensor(b!)? out_scales, str activation, ScalarType dtype, int tile_tokens, "
-      "int tile_features, int cluster) -> ()");
-  library.def("hopper_sort(Tensor ids, Tensor? expert_map, int experts) -> (Tensor, Tensor)");
+      "int tile_features, int cluster, bool is_native) -> ()");
+  library.def("cuda_sort(Tensor ids, Tensor? expert_map, int experts) -> (Tensor, Tensor)");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(blockfp8, CUDA, library) {
-  library.impl("hopper_linear", TORCH_BOX(&linear));
-  library.impl("hopper_grouped", TORCH_BOX(&grouped));
-  library.impl("hopper_sort", TORCH_BOX(&sort));
+  library.impl("cuda_linear", TORCH_BOX(&linear));
+  library.impl("cuda_grouped", TORCH_BOX(&grouped));
+  library.impl("cuda_sort", TORCH_BOX(&sort));
 }
 
-}  // namespace blockfp8::cuda::hopper
+}  // namespace blockfp8::cuda::gemm

@@ -8,9 +8,9 @@
 #include <map>
 #include <tuple>
 
-#include "cuda/hopper/schedule.cuh"
+#include "cuda/gemm/schedule.cuh"
 
-namespace blockfp8::cuda::hopper {
+namespace blockfp8::cuda::gemm {
 
 inline void require(bool holds, const char* message) {
   if (!holds) throw std::runtime_error(message);
@@ -21,8 +21,8 @@ inline CUtensorMap tensor_map(const void* codes, int stack, int rows, int groups
   // Through the runtime, so that the library loads on a machine with no driver.
   static const auto encode = [] {
     void* function = nullptr;
-    check_launch("Hopper", cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function,
-                                                            12000, cudaEnableDefault));
+    check_launch("GEMM", cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function,
+                                                          12000, cudaEnableDefault));
     require(function, "the driver has no cuTensorMapEncodeTiled");
     return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
   }();
@@ -47,21 +47,21 @@ inline int resident_clusters(Kernel kernel, const Device& device, int cluster, i
   thread_local std::map<std::tuple<Kernel, int, int, int>, int> known;
   int& clusters = known[{kernel, device.index, cluster, shared_bytes}];
   if (clusters) return clusters;
-  check_launch("Hopper", cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                              most_shared_bytes));
+  check_launch("GEMM", cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                            most_shared_bytes));
   if (cluster > kPortableCluster) {
-    check_launch("Hopper",
+    check_launch("GEMM",
                  cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
   }
   if (cluster == 1) {
-    check_launch("Hopper", cudaOccupancyMaxActiveBlocksPerMultiprocessor(&clusters, kernel,
-                                                                         kThreads, shared_bytes));
+    check_launch("GEMM", cudaOccupancyMaxActiveBlocksPerMultiprocessor(&clusters, kernel, kThreads,
+                                                                       shared_bytes));
     clusters *= device.sm_count;
   } else {
     const DependentLaunch one(cluster, kThreads, device.stream, shared_bytes, cluster);
     cudaLaunchConfig_t only_cluster = one.config;
     only_cluster.attrs += 1, only_cluster.numAttrs = 1;
-    check_launch("Hopper", cudaOccupancyMaxActiveClusters(&clusters, kernel, &only_cluster));
+    check_launch("GEMM", cudaOccupancyMaxActiveClusters(&clusters, kernel, &only_cluster));
   }
   return clusters = std::max(clusters, 1);
 }
@@ -73,17 +73,17 @@ struct Needs {
   int epilogue_bytes, blocks_per_sm;
 };
 
-template <class Ring>
+template <class Arch, class Ring>
 void launch(Kernel kernel, const Problem& p, const Tiling& tiling, const Needs& needs,
             const Device& device) {
-  // An SM has 228 KB, and keeps 1 KB of it for each block.
-  const int most_bytes = (228 << 10) / needs.blocks_per_sm - (1 << 10);
+  // An SM keeps 1 KB of its shared memory for each block.
+  const int most_bytes = Arch::kSharedBytes / needs.blocks_per_sm - (1 << 10);
   const int schedule_bytes = Schedule::shared_bytes(p);
   const int free_bytes = most_bytes - sizeof(Ring) - needs.epilogue_bytes - schedule_bytes;
   Plan plan{{}, {}, p, tiling, needs.cluster_tokens, int(ceil_div(p.out_columns(), needs.columns))};
   plan.stages = std::min(free_bytes / Ring::kStageBytes, Ring::kMost);
   // With fewer, a token warp that skips stages could mistake one phase of a barrier for another.
-  require(plan.stages >= kTokenWarps, "too few stages fit in shared memory");
+  require(plan.stages >= Arch::kTokenWarps, "too few stages fit in shared memory");
   plan.epilogue_offset = sizeof(Ring) + plan.stages * Ring::kStageBytes;
   plan.schedule_offset = plan.epilogue_offset + needs.epilogue_bytes;
   const int shared_bytes = round_up(plan.schedule_offset + schedule_bytes, 1 << 10);
@@ -102,7 +102,23 @@ void launch(Kernel kernel, const Problem& p, const Tiling& tiling, const Needs& 
     plan.token_map = tensor_map(p.tokens.x, 1, p.tokens.rows, w.groups, needs.token_box_rows);
   }
   DependentLaunch(clusters * tiling.cluster, kThreads, device.stream, shared_bytes, tiling.cluster)
-      .run("Hopper", kernel, plan);
+      .run("GEMM", kernel, plan);
 }
 
-}  // namespace blockfp8::cuda::hopper
+// Calls `launch(size, scaling)` with both as constants. The size must be one of kSizes.
+template <bool kHasNative, int... kSizes, class Launch>
+void with_constants(int size, Scaling scaling, Launch launch) {
+  const auto try_size = [&](auto constant) {
+    if (size != constant) return false;
+    if (scaling == Scaling::kPromoted) {
+      launch(constant, std::integral_constant<Scaling, Scaling::kPromoted>{});
+    } else if constexpr (kHasNative) {
+      launch(constant, std::integral_constant<Scaling, Scaling::kNative>{});
+    }
+    return kHasNative || scaling == Scaling::kPromoted;
+  };
+  require((try_size(std::integral_constant<int, kSizes>{}) || ...),
+          "this GPU has no kernel with that tile");
+}
+
+}  // namespace blockfp8::cuda::gemm

@@ -5,10 +5,10 @@
 #include <algorithm>
 
 #include "cuda/dependent_launch.cuh"
-#include "cuda/hopper/pipeline.cuh"
-#include "cuda/hopper/problem.h"
+#include "cuda/gemm/pipeline.cuh"
+#include "cuda/gemm/problem.h"
 
-namespace blockfp8::cuda::hopper {
+namespace blockfp8::cuda::gemm {
 namespace {
 
 constexpr int kSortThreads = kMostExperts;  // one for each
@@ -70,4 +70,4 @@ void launch_sort(const Routes& routes, int32_t* sorted, int32_t* counts, cudaStr
       .run("sorting", sort_routes, routes, sorted, counts);
 }
 
-}  // namespace blockfp8::cuda::hopper
+}  // namespace blockfp8::cuda::gemm

@@ -241,7 +241,6 @@ EXPERTS = "model.layers.0.mlp.experts"
     ("shapes", "message"),
     [
         ({"gate_up_proj": (2, 8, 8), "down_proj": (2, 4, 8), "down_proj_bias": (2, 8)}, "a bias"),
-        ({"0.up_proj.weight": (4, 8), "0.down_proj.weight": (8, 4)}, "no gate"),
     ],
 )
 def test_experts_that_cannot_run_are_refused_here_as_by_inspect(source, out, shapes, message):

@@ -1,6 +1,7 @@
 import logging
 
 import pytest
+import torch
 
 
 @pytest.fixture(scope="module")
@@ -8,13 +9,16 @@ def vllm_config(tmp_path_factory):
     """Lets vLLM's layer classes be built outside an engine. Its module must start none."""
     from vllm import distributed
     from vllm.config import VllmConfig, set_current_vllm_config
+    from vllm.v1.worker.workspace import init_workspace_manager, reset_workspace_manager
 
     config = VllmConfig()
     with set_current_vllm_config(config):
         store = tmp_path_factory.mktemp("group") / "store"
         distributed.init_distributed_environment(1, 0, f"file://{store}", 0, "gloo")
         distributed.initialize_model_parallel()
+        init_workspace_manager(torch.device(config.device_config.device))
         yield config
+    reset_workspace_manager()
     distributed.cleanup_dist_env_and_memory()
 
 

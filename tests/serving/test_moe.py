@@ -138,9 +138,7 @@ def test_a_bad_tensor_is_refused_by_name(as_rank, name, tensor, message):
 @pytest.mark.parametrize(
     ("options", "feature"),
     [
-        ({"has_bias": True}, "a bias"),
-        ({"activation": "swigluoai"}, "the activation swigluoai"),
-        ({"swiglu_limit": 7.0}, "swiglu_limit"),
+        ({"activation": "relu2"}, "the activation relu2"),
         ({"apply_router_weight_on_input": True}, "the router's weight on the input"),
     ],
 )
@@ -149,25 +147,41 @@ def test_what_is_not_implemented_is_refused_by_name(as_rank, options, feature):
         build_experts(as_rank(0, 1), EXPERTS, HIDDEN, 128, **options)
 
 
-def test_lora_on_experts_is_refused(as_rank, vllm_config, monkeypatch):
+def test_lora_is_refused_where_the_ranks_cut_a_block(as_rank, vllm_config, monkeypatch):
     from vllm.config import LoRAConfig
 
-    monkeypatch.setattr(vllm_config, "lora_config", LoRAConfig(target_modules=["qkv_proj"]))
-    build_experts(as_rank(0, 1), EXPERTS, HIDDEN, 128)
     monkeypatch.setattr(vllm_config, "lora_config", LoRAConfig())
-    with pytest.raises(ValueError, match="do not support LoRA"):
-        build_experts(as_rank(0, 1), EXPERTS, HIDDEN, 128)
+    build_experts(as_rank(0, 2), EXPERTS, HIDDEN, 256)
+    with pytest.raises(ValueError, match="cuts a block of 128"):
+        build_experts(as_rank(0, 2), EXPERTS, HIDDEN, 384)
 
 
-def test_eplb_is_refused(as_rank, vllm_config, monkeypatch):
+def test_a_stack_of_only_this_ranks_experts_as_llama_4_sends_it(as_rank, vllm_config, monkeypatch):
     monkeypatch.setattr(vllm_config.parallel_config, "enable_expert_parallel", True)
-    monkeypatch.setattr(vllm_config.parallel_config, "enable_eplb", True)
-    with pytest.raises(ValueError, match="do not support EPLB"):
-        build_experts(as_rank(0, 2), EXPERTS, HIDDEN, 128, enable_eplb=True)
+    stacks, inputs, got = random_stacks(128), batch(9, HIDDEN, 2, EXPERTS), 0
+    for rank in range(2):
+        layer, own = (
+            build_experts(as_rank(rank, 2), EXPERTS, HIDDEN, 128),
+            slice(2 * rank, 2 * rank + 2),
+        )
+        for stack, shard, name in zip(
+            stacks, ["w1", "w3", "w2"], ["w13", "w13", "w2"], strict=True
+        ):
+            for kind, tensor in ("weight", stack.values), ("weight_scale_inv", stack.scales):
+                parameter = getattr(layer, f"{name}_{kind}")
+                parameter.weight_loader(parameter, tensor[own], kind, shard, own.start)
+        got += run_experts(load_experts(layer, {}), *inputs)
+    oracle.assert_experts_close(got, want(stacks, *inputs))
 
 
-def test_an_all_to_all_backend_is_refused(as_rank, vllm_config, monkeypatch):
-    monkeypatch.setattr(vllm_config.parallel_config, "enable_expert_parallel", True)
-    monkeypatch.setattr(vllm_config.parallel_config, "all2all_backend", "deepep_high_throughput")
-    with pytest.raises(ValueError, match="all-to-all backend deepep_high_throughput"):
-        build_experts(as_rank(0, 2), EXPERTS, HIDDEN, 128, is_sequence_parallel=True)
+def test_redundant_experts_are_copies_of_their_originals(as_rank, vllm_config, monkeypatch):
+    for setting in "enable_expert_parallel", "enable_eplb":
+        monkeypatch.setattr(vllm_config.parallel_config, setting, True)
+    stacks, (x, ids, weights) = random_stacks(128), batch(30, HIDDEN, 2, EXPERTS + 2)
+    originals = torch.where(ids < EXPERTS, ids, ids - EXPERTS)
+    for tensors in per_expert(stacks), stacked(*stacks):
+        got, options = 0, {"enable_eplb": True, "num_redundant_experts": 2}
+        for rank in range(2):
+            layer = build_experts(as_rank(rank, 2), EXPERTS, HIDDEN, 128, **options)
+            got += run_experts(load_experts(layer, tensors), x, ids, weights)
+        oracle.assert_experts_close(got, want(stacks, x, originals, weights))

@@ -20,12 +20,16 @@ class Plan:
         self._skipped: NameList | None = None  # compiled only once a module has no header
         self._encodings: dict[str, set[Encoding]] = {}  # empty for an unquantized module
         self._down_encodings: dict[str, set[Encoding]] = {}  # of the experts' last projection
+        self._unquantized_experts: dict[str, set[str]] = {}
         spellings: Counter[str] = Counter()
         self.scale_suffixes: set[str] = set()  # such as `q_proj.scale`
         for weight in weights:
             is_down = weight.is_expert and is_cut_by_column(weight.projection)
             table = self._down_encodings if is_down else self._encodings
             table.setdefault(weight.module, set()).update(filter(None, [weight.encoding]))
+            if weight.is_expert and not weight.encoding and scheme:
+                matrix = weight.name.removeprefix(f"{weight.module}.").removesuffix(".weight")
+                self._unquantized_experts.setdefault(weight.module, set()).add(matrix)
             if weight.scale:
                 spellings[weight.scale.rpartition(".")[2]] += 1
                 self.scale_suffixes.add(".".join(weight.scale.split(".")[-2:]))
@@ -64,6 +68,10 @@ class Plan:
     def down_encodings(self, experts: str) -> frozenset[Encoding]:
         """Of their last projection, if the headers tell. `encodings` has those of the first two."""
         return frozenset(self._down_encodings.get(self.stored_names.get(experts, ""), ()))
+
+    def unquantized_experts(self, experts: str) -> frozenset[str]:
+        """Those of their matrices that are stored so, by names such as `7.up_proj`."""
+        return frozenset(self._unquantized_experts.get(self.stored_names.get(experts, ""), ()))
 
     def is_named(self, module: str, names: NameList) -> bool:
         """Under vLLM's name for it, or the checkpoint's."""

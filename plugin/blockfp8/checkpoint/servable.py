@@ -1,6 +1,5 @@
 """What a sound checkpoint can hold that vLLM would still misread with our method."""
 
-from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 
 from blockfp8.checkpoint.dialects import WITHOUT_US
@@ -55,40 +54,45 @@ def joint_format(parts: Mapping[str, Format | None]) -> Format | None:
 
 
 def check_experts(quantized: Iterable[Weight]) -> None:
-    """Our kernels compute `down(activation(gate(x)) * up(x))`, and nothing else."""
-    modules = defaultdict(list)
     for weight in quantized:
-        if weight.is_expert:
-            modules[weight.module].append(weight)
-    for module, weights in modules.items():
-        has_bias = any(weight.has_bias for weight in weights)
-        if has_bias or {weight.projection for weight in weights} == {"up_proj", "down_proj"}:
-            raise CheckpointError(
-                f"{module} have {'a bias' if has_bias else 'no gate'}, and blockfp8 cannot run "
-                "such experts quantized. To quantize only the other layers of a BF16 model, name "
-                '"experts" in `ignore` or --ignore.'
-            )
+        if weight.is_stack and weight.has_bias:
+            raise stacked_biases(weight.module)
+
+
+def stacked_biases(module: str) -> CheckpointError:
+    return CheckpointError(
+        f"{module} are stacks with a bias, as gpt-oss has them, which vLLM copies past any "
+        'quantization method. To quantize only the other layers of a BF16 model, name "experts" in '
+        "`ignore` or --ignore."
+    )
 
 
 def check_servable(weights: Collection[Weight], config: ModelConfig) -> None:
     if config.model_type.startswith("deepseek_v4"):
         raise CheckpointError(f"vLLM runs {config.model_type} on kernels of its own. {WITHOUT_US}.")
     check_experts(weight for weight in weights if weight.encoding)
-    first_of_experts: dict[str, Weight] = {}
+    _check_mixed_experts(weights)
     first_of_kernel: dict[str, Weight] = {}
     for weight in weights:
         sibling = first_of_kernel.setdefault(weight.kernel, weight)
         joint_format({sibling.name: sibling.format, weight.name: weight.format})
-        if weight.is_expert:
-            first = first_of_experts.setdefault(weight.module, weight)
-            if bool(first.encoding) != bool(weight.encoding):
-                quantized, other = (first, weight) if first.encoding else (weight, first)
-                raise CheckpointError(
-                    f"{other.name} is unquantized, but {quantized.name} is not, and a layer's "
-                    "experts run in one kernel, so all of them must be quantized or none."
-                )
         if weight.encoding and (flaw := _flaw(weight, weight.encoding.block, config)):
             raise CheckpointError(f"{flaw}. {DEQUANTIZE}")
+
+
+def _check_mixed_experts(weights: Collection[Weight]) -> None:
+    """A few matrices of single experts may be unquantized, beside FP8 ones in the same kernel."""
+    experts = [weight for weight in weights if weight.is_expert]
+    quantized = {weight.module: weight for weight in experts if weight.encoding}
+    kernels = {weight.kernel for weight in experts if weight.encoding}
+    for weight in experts:
+        is_single = not weight.is_stack and weight.projection not in ("gate_up_proj", "w13")
+        other = quantized.get(weight.module)
+        if other and not weight.encoding and not (is_single and weight.kernel in kernels):
+            raise CheckpointError(
+                f"{weight.name} is unquantized, but {other.name} is not. Of a layer's experts, "
+                "only single matrices may be, and not all of the gates and ups or of the downs."
+            )
 
 
 def _flaw(weight: Weight, block: Block, config: ModelConfig) -> str | None:

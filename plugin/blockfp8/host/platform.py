@@ -71,6 +71,14 @@ class HostPlatform(CpuPlatform):
         return True
 
     @classmethod
+    def get_device_communicator_cls(cls) -> str:
+        return "blockfp8.host.communicator.HostCommunicator"
+
+    @classmethod
+    def get_punica_wrapper(cls) -> str:
+        return "blockfp8.host.lora.HostPunicaWrapper"
+
+    @classmethod
     def verify_quantization(cls, quant: str) -> None:
         if quant in FP8_METHODS:
             raise ValueError(

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from tqdm import tqdm  # type: ignore[import-untyped]
 from vllm import distributed, envs
-from vllm.config import CompilationMode
+from vllm.config import CompilationMode, VllmConfig
 from vllm.logger import init_logger
 from vllm.utils.cpu_resource_utils import get_memory_node_info
 from vllm.utils.mem_constants import GiB_bytes
@@ -37,6 +37,11 @@ DEFAULT_KV_CACHE_BYTES = 4 * GiB_bytes
 class HostWorker(CPUWorker):
     _invariant_kernels: torch.library.Library | None = None
 
+    def __init__(self, vllm_config: VllmConfig, *args: Any, **kwargs: Any) -> None:
+        # vLLM gives each data-parallel rank a NUMA node of its own. Ours share all that there are.
+        vllm_config.parallel_config.assigned_physical_gpu_ids = None
+        super().__init__(vllm_config, *args, **kwargs)
+
     def init_device(self) -> None:
         # CPUWorker's version asks for libraries that only vLLM's CPU build uses, and disables
         # torch.set_num_threads for the whole process.
@@ -56,7 +61,7 @@ class HostWorker(CPUWorker):
         self.device = torch.device("cpu")
         if "OMP_NUM_THREADS" not in os.environ:
             cores = min(torch.get_num_threads(), available_cpu_count())
-            torch.set_num_threads(max(1, cores // self.parallel_config.local_world_size))
+            torch.set_num_threads(max(1, cores // self._local_ranks))
         if envs.VLLM_BATCH_INVARIANT:
             invariance.check_settings(self.vllm_config)
             self._invariant_kernels = invariance.replace_kernels()
@@ -93,13 +98,18 @@ class HostWorker(CPUWorker):
         if self.compilation_config.mode != CompilationMode.NONE:
             self.model_runner.warming_up_model()
 
-        ranks = self.parallel_config.local_world_size
+        ranks = self._local_ranks
         free = get_memory_node_info().available_memory // ranks
         moderate = min(DEFAULT_KV_CACHE_BYTES // ranks, free // 4)
         # If the longest request does not fit, vLLM's error says which length would.
         size = min(max(moderate, self._longest_request_bytes()), free * 9 // 10)
         logger.info("KV cache: %.2f GiB; --kv-cache-memory-bytes sets it.", size / GiB_bytes)
         return size
+
+    @property
+    def _local_ranks(self) -> int:
+        parallel = self.parallel_config
+        return int(parallel.local_world_size * max(1, parallel.data_parallel_size_local))
 
     def _join_ranks(self) -> None:
         """vLLM's function for this would also install its batch-invariant kernels, for GPUs."""

@@ -21,7 +21,7 @@ from blockfp8.checkpoint.names import NameList
 from blockfp8.checkpoint.plan import Plan
 from blockfp8.checkpoint.roles import may_quantize, with_fused_layers
 from blockfp8.checkpoint.scheme import Scheme
-from blockfp8.checkpoint.servable import NO_METHOD, check_servable
+from blockfp8.checkpoint.servable import NO_METHOD, check_servable, stacked_biases
 from blockfp8.checkpoint.shards import layouts
 from blockfp8.checkpoint.weights import Weight
 from blockfp8.formats.fp8 import BLOCKWISE, FP8
@@ -165,6 +165,9 @@ class BlockFp8Config(QuantizationConfig):
                 return BlockFp8LinearMethod(source, prefix, parts)
             return unquantized_method(layer)
         if isinstance(layer, RoutedExperts) and (source := self._source(prefix, [prefix])):
+            if self._model_type == "gpt_oss":
+                raise stacked_biases(prefix)
+            source = replace(source, unquantized_parts=self.plan.unquantized_experts(prefix))
             down = replace(source, stored=self.plan.down_encodings(prefix) or source.stored)
             return BlockFp8MoEMethod(source, down, layer)
         if isinstance(layer, Attention | MLAAttention) and self.scheme:

@@ -42,7 +42,8 @@ class LayerWeights:
         self._awaited: str | None = None
         GUARD.abandon_update()
         for attribute, parameter in loaded.items():
-            load = loader.load_weight if attribute.endswith("weight") else loader.load_scales
+            kind = attribute.rpartition("_")[2]
+            load = getattr(loader, f"load_{kind}" if kind in ("weight", "bias") else "load_scales")
             vars(parameter)["weight_loader"] = self._watch(load)
             layer.register_parameter(attribute, parameter)
 

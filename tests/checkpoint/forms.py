@@ -71,6 +71,9 @@ FORMS = {
     "compressed-tensors, per group": Form(
         compressed_tensors(strategy="group", group_size=128), (1, 128), "weight_scale"
     ),
+    "fbgemm": Form(
+        {"quant_method": "fbgemm_fp8", "activation_scale_ub": 1200.0}, (1, -1), "weight_scale"
+    ),
     "modelopt, blocks": Form(
         modelopt("FP8_PB_WO"), scale_name="weight_scale", shape=lambda g: (g[0], 1, g[1], 1)
     ),

@@ -274,6 +274,21 @@ def test_kv_cache_scales_reach_attention(tmp_path, configure, spelling):
     assert [(float(layer._k_scale), float(layer._v_scale)) for layer in layers] == scales
 
 
+def test_an_e5m2_cache_is_taken_unless_the_checkpoint_has_scales_for_another(tmp_path, configure):
+    checkpoint = Checkpoint(random_model("qwen3"), tmp_path)
+    checkpoint.quantize()
+    config = configure(checkpoint)
+    config.cache_config.cache_dtype = "fp8_e5m2"
+    assert load(config).model.layers[0].self_attn.attn.kv_cache_dtype == "fp8_e5m2"
+
+    checkpoint.tensors["model.layers.0.self_attn.k_scale"] = torch.tensor(0.5)
+    checkpoint.save()
+    config.quant_config.maybe_update_config(str(tmp_path), config.model_config.hf_config)
+    config.compilation_config.static_forward_context.clear()
+    with pytest.raises(ValueError, match="fp8_e5m2 kv-cache is not supported"):
+        load(config)
+
+
 def mla_with_kv_cache_scales(folder):
     checkpoint = Checkpoint(random_model("deepseek_v3", **DEEPSEEK_SIZES), folder)
     checkpoint.quantize()

@@ -4,7 +4,7 @@ import reprlib
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, Field, ValidationError, model_validator
 
 from blockfp8.checkpoint.errors import CheckpointError
 from blockfp8.checkpoint.scheme import VERSION, Activations, Scheme
@@ -43,12 +43,22 @@ class _Fp8(_Reader):
     weight_block_size: _Block | None = None
     activation_scheme: Annotated[Literal["dynamic", "static"], _AnyCase] = "dynamic"
     fmt: Annotated[Literal["e4m3", "e4m3fn", "float8_e4m3fn"] | None, _AnyCase] = None
-    expert_dtype: Literal["fp8"] | None = None
+    expert_dtype: Literal["fp8", "mxfp4"] | None = None
+    store_dtype: str | None = None  # another name for it
 
     def scheme(self) -> Scheme:
         dynamic: Activations = "1x128" if self.weight_block_size else "per-token"
         activations = "static" if self.activation_scheme == "static" else dynamic
-        return self._scheme([self.weight_block_size or TENSOR_BLOCK], activations)
+        other = "fp8" if "mxfp4" in (self.expert_dtype, self.store_dtype) else None
+        block = self.weight_block_size or TENSOR_BLOCK
+        return self._scheme([block], activations, other_method=other)
+
+
+class _Fbgemm(_Reader):
+    """Meta's. Its `activation_scale_ub` keeps an outlier from spoiling a whole token's scale."""
+
+    def scheme(self) -> Scheme:
+        return self._scheme([CHANNEL_BLOCK], "per-token", dialect="fbgemm_fp8")
 
 
 class _Fp8Arguments(BaseModel):
@@ -101,11 +111,30 @@ class _Group(BaseModel):
     output_activations: None = None
 
 
+def _is_other_format(group: object) -> bool:
+    """Integers, FP4 or MXFP8."""
+    match group:
+        case {"weights": {"type": "int"} | {"num_bits": 4} | {"group_size": 32}}:
+            return True
+    return False
+
+
 class _CompressedTensors(_Reader):
     config_groups: dict[str, _Group] = Field(min_length=1)
     kv_cache_scheme: _KvCache | None = None
     sparsity_config: _Sparsity | None = None
     transform_config: _Unused = None
+    has_other_formats: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _keep_our_groups(cls, config: Any) -> Any:
+        """If none is ours, all stay, so that the refusal can say what they are."""
+        groups = config.get("config_groups")
+        if not isinstance(groups, Mapping):
+            return config
+        ours = {name: group for name, group in groups.items() if not _is_other_format(group)}
+        return {**config, "config_groups": ours or groups, "has_other_formats": ours != groups}
 
     def scheme(self) -> Scheme:
         groups = self.config_groups.values()
@@ -119,6 +148,7 @@ class _CompressedTensors(_Reader):
             max(asked),
             has_kv_cache_scales=self.kv_cache_scheme is not None,
             dialect="compressed-tensors",
+            other_method="compressed-tensors" if self.has_other_formats else None,
         )
 
 
@@ -130,19 +160,36 @@ _MODELOPT_ALGORITHMS: dict[str, tuple[Block, Activations]] = {
 }
 
 
+class _ModelOptLayer(BaseModel):
+    quant_algo: Annotated[str, _AnyCase]
+
+
 class _ModelOpt(_Reader):
     quant_algo: Annotated[
-        Literal["fp8", "fp8_per_channel_per_token", "fp8_pb_wo", "fp8_block_scales"], _AnyCase
+        Literal[
+            "fp8", "fp8_per_channel_per_token", "fp8_pb_wo", "fp8_block_scales", "mixed_precision"
+        ],
+        _AnyCase,
     ]
-    group_size: Literal[128] | None = None
+    quantized_layers: dict[str, _ModelOptLayer] | None = None  # for mixed precision
+    group_size: Literal[16, 128] | None = None  # 16 is that of the NVFP4 layers beside ours
     kv_cache_quant_algo: Annotated[Literal["fp8", "none"] | None, _AnyCase] = None
     kv_cache_scheme: _KvCache | None = None
 
     def scheme(self) -> Scheme:
-        block, activations = _MODELOPT_ALGORITHMS[self.quant_algo]
-        has_kv_scales = self.kv_cache_quant_algo == "fp8" or bool(self.kv_cache_scheme)
+        algorithms: set[str] = {self.quant_algo}
+        if self.quant_algo == "mixed_precision":
+            algorithms = {layer.quant_algo for layer in (self.quantized_layers or {}).values()}
+        if not (
+            ours := [_MODELOPT_ALGORITHMS[a] for a in algorithms & _MODELOPT_ALGORITHMS.keys()]
+        ):
+            raise _refusal(f"quantized_layers={reprlib.repr(sorted(algorithms))}")
         return self._scheme(
-            [block], activations, has_kv_cache_scales=has_kv_scales, dialect="modelopt"
+            sorted({block for block, _ in ours}),
+            max(activations for _, activations in ours),
+            has_kv_cache_scales=self.kv_cache_quant_algo == "fp8" or bool(self.kv_cache_scheme),
+            dialect="modelopt",
+            other_method="modelopt_mixed" if len(ours) < len(algorithms) else None,
         )
 
 
@@ -202,6 +249,8 @@ def _reader_for(config: Mapping[Any, Any]) -> tuple[type[_Reader], Mapping[Any, 
     name = method.lower().replace("_", "-") if isinstance(method, str) else method
     if name == "fp8":
         return _Fp8, config
+    if name == "fbgemm-fp8":
+        return _Fbgemm, config
     if name == "compressed-tensors":
         return _CompressedTensors, config
     if name == "blockfp8":

@@ -7,6 +7,7 @@ from typing import Any
 from blockfp8.checkpoint.dialects import WITHOUT_US, read_scheme
 from blockfp8.checkpoint.errors import CheckpointError
 from blockfp8.checkpoint.files import Files, Folder, Header, find_files
+from blockfp8.checkpoint.mixed import split_by_owner
 from blockfp8.checkpoint.scales import read_scales
 from blockfp8.checkpoint.scheme import Scheme
 from blockfp8.checkpoint.shards import MISTRAL, layouts, read_headers, vllms_entry
@@ -44,7 +45,7 @@ class ModelConfig:
     def check_expert_dtype(self) -> None:
         """DeepSeek-V4 says only here that its experts are not what quantization_config says."""
         for part in self.fields, self.text:
-            if (dtype := part.get("expert_dtype")) not in (None, "fp8", "bf16"):
+            if (dtype := part.get("expert_dtype")) not in (None, "fp8", "bf16", "mxfp4"):
                 raise CheckpointError(f"this checkpoint has expert_dtype={dtype!r}. {WITHOUT_US}.")
 
 
@@ -56,6 +57,7 @@ class Checkpoint:
     scheme: Scheme | None
     headers: dict[str, Header]
     weights: dict[str, Weight]
+    other_modules: set[str]  # for `scheme.other_method`; `headers` has none of their tensors
 
     @property
     def size(self) -> int:
@@ -77,7 +79,13 @@ def read_description(model: str) -> tuple[Files, str, ModelConfig, Scheme | None
     quantization = config.quantization
     if quantization is None and MODELOPT_CONFIG in files.names:
         quantization = files.read_json(MODELOPT_CONFIG)
-    return files, layout, config, None if quantization is None else read_scheme(quantization)
+    scheme = None if quantization is None else read_scheme(quantization)
+    if scheme and scheme.other_method:
+        raise CheckpointError(
+            "some of this checkpoint's layers are not FP8. `vllm serve --quantization blockfp8` "
+            f"leaves those to vLLM's {scheme.other_method}, but this command cannot read them."
+        )
+    return files, layout, config, scheme
 
 
 def read_checkpoint(
@@ -85,8 +93,11 @@ def read_checkpoint(
 ) -> Checkpoint:
     """Reads the headers and, in a folder, the scales. With no `entry`, those that vLLM loads."""
     headers = read_headers(files, layout, entry or vllms_entry(files, layout))
+    other_modules: set[str] = set()
+    if scheme and scheme.other_method:
+        headers, other_modules = split_by_owner(headers)
     weights = find_weights(headers, scheme)
     if isinstance(files, Folder):
         for scale in filter(None, (weight.scale for weight in weights.values())):
             read_scales(scale, files.read(headers[scale]))
-    return Checkpoint(files, layout, config, scheme, headers, weights)
+    return Checkpoint(files, layout, config, scheme, headers, weights, other_modules)

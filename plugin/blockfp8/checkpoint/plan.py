@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 
+from blockfp8.checkpoint.errors import CheckpointError
 from blockfp8.checkpoint.names import NameList
 from blockfp8.checkpoint.roles import is_cut_by_column, is_router
 from blockfp8.checkpoint.scheme import Scheme
@@ -14,7 +15,11 @@ from blockfp8.formats.base import Encoding
 class Plan:
     """The tensors decide. The config's skip list counts only for modules with no known header."""
 
-    def __init__(self, weights: Iterable[Weight], scheme: Scheme | None) -> None:
+    def __init__(
+        self, weights: Iterable[Weight], scheme: Scheme | None, others: Iterable[str] = ()
+    ) -> None:
+        """`others` are the modules in a format that is not ours."""
+        self._others = {prefix + module for module in others for prefix in ("model.", "")}
         self._declared = set(scheme.fp8_encodings if scheme else ())
         self._skip_list = scheme.skipped if scheme else ()
         self._skipped: NameList | None = None  # compiled only once a module has no header
@@ -48,8 +53,19 @@ class Plan:
             return (rename(f"{module}.weight") or module).removesuffix(".weight")
 
         self.stored_names |= {alias(name): stored for name, stored in self.stored_names.items()}
+        self._others |= set(map(alias, self._others))
         self._skip_list = tuple(dict.fromkeys([*self._skip_list, *map(alias, self._skip_list)]))
         self._skipped = None
+
+    def is_in_other_format(self, module: str, parts: Sequence[str]) -> bool:
+        if not (theirs := self._others & {module, *parts}):
+            return False
+        for part in filter(self.is_stored_quantized, parts):
+            raise CheckpointError(
+                f"vLLM runs {module} in one kernel, but {min(theirs)} is in another format than "
+                f"the FP8 of {part}"
+            )
+        return True
 
     def encodings(self, module: str, parts: Sequence[str]) -> frozenset[Encoding]:
         """Those that its weights are stored in, all of one format. Empty if it is unquantized.

@@ -1,5 +1,6 @@
 """The names, types and shapes that scales come in. Files and vLLM's loaders share these checks."""
 
+import re
 from collections.abc import Sequence
 
 import torch
@@ -15,6 +16,9 @@ WEIGHT_SCALES = ("weight_scale_inv", "weight_scale", "qscale_weight", "scale")
 INPUT_SCALES = ("input_scale", "activation_scale", "qscale_act")
 # compressed-tensors once stored these for symmetric weights too, as zeros.
 ZERO_POINTS = ("weight_zero_point", "input_zero_point")
+KV_CACHE_SCALE = re.compile(
+    r"\.((q|k|v|kv|prob)_scale|([qkv]_proj\.|prob_)output_scale|\w+_fake_quantizer\.qscale_act)$"
+)
 
 
 def companion(weight: str, kind: str) -> str:

@@ -25,6 +25,7 @@ class Scheme:
     has_kv_cache_scales: bool = False
     dialect: str = "fp8"
     other_encodings: tuple[Encoding, ...] = ()  # that a weight may have in place of FP8
+    other_method: str | None = None  # vLLM's own, if some layers are in a format that is not ours
 
     @property
     def fp8_encodings(self) -> tuple[Encoding, ...]:

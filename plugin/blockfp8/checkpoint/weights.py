@@ -20,8 +20,9 @@ REAL_NAMES = ("BF16", "F16", "F32")
 _ONE_EXPERT = re.compile(r"(?P<module>.*\.experts)\.\d+\.(?P<projection>\w+)\.weight")
 _ALL_EXPERTS = re.compile(r"(?P<module>.*\.experts)\.(?P<projection>gate_up_proj|down_proj)")
 _GRANITE_EXPERTS = re.compile(r"(?P<parent>.*moe)\.(?P<side>input|output)_linear\.weight")
+_STEP_EXPERTS = re.compile(r"(?P<parent>.*\.moe)\.(?P<projection>(gate|up|down)_proj)\.weight")
 # Parts of other ways to quantize, without which a weight would be misread.
-_FOREIGN = re.compile(
+FOREIGN = re.compile(
     r"\.(qweight|weight_packed|weight_scale_2|weight_global_scale|weight_g_idx|pre_quant_scale)$"
 )
 
@@ -84,7 +85,7 @@ def find_weights(headers: Mapping[str, Header], scheme: Scheme | None) -> dict[s
     for name, header in headers.items():
         if len(name) > MAX_NAME_LENGTH:
             raise CheckpointError(f"{header.file} has a name of over {MAX_NAME_LENGTH} characters")
-        if _FOREIGN.search(name):
+        if FOREIGN.search(name):
             raise CheckpointError(f"{name} belongs to another kind of quantization. {INSTEAD}")
         if weight := _as_weight(name, headers):
             weight = weight._replace(has_bias=companion(name, "bias") in headers)
@@ -116,6 +117,10 @@ def _as_weight(name: str, headers: Mapping[str, Header]) -> Weight | None:
     if axes == 3 and (stack := _GRANITE_EXPERTS.fullmatch(name)):
         projection = "gate_up_proj" if stack["side"] == "input" else "down_proj"
         return Weight(name, header, f"{stack['parent']}.experts", projection, is_expert=True)
+    if axes == 3 and (stack := _STEP_EXPERTS.fullmatch(name)):
+        return Weight(
+            name, header, f"{stack['parent']}.experts", stack["projection"], is_expert=True
+        )
     if axes != 2 or not name.endswith(".weight"):
         return None
     if expert := _ONE_EXPERT.fullmatch(name):
@@ -150,9 +155,7 @@ def _with_encoding(weight: Weight, headers: Mapping[str, Header], scheme: Scheme
             )
         return weight._replace(encoding=encodings[0])
     if not scales:
-        usual = spellings[
-            {"compressed-tensors": 1, "modelopt": 1, "mistral": 2}.get(scheme.dialect, 0)
-        ]
+        usual = spellings[{"fp8": 0, "blockfp8": 0, "q3k": 0, "mistral": 2}.get(scheme.dialect, 1)]
         raise CheckpointError(f"{usual} is missing, and {name} is {format.name}")
     if scales[1:]:
         raise CheckpointError(f"{name} has two scales: {scales[0]} and {scales[1]}")

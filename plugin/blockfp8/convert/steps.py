@@ -13,7 +13,13 @@ from blockfp8.backends.cpu import Cpu
 from blockfp8.checkpoint.errors import CheckpointError
 from blockfp8.checkpoint.files import DTYPES, Folder, Header
 from blockfp8.checkpoint.model import Checkpoint
-from blockfp8.checkpoint.scales import INPUT_SCALES, ZERO_POINTS, companion, read_scales
+from blockfp8.checkpoint.scales import (
+    INPUT_SCALES,
+    KV_CACHE_SCALE,
+    ZERO_POINTS,
+    companion,
+    read_scales,
+)
 from blockfp8.checkpoint.scheme import Scheme
 from blockfp8.checkpoint.weights import REAL_NAMES, Weight
 from blockfp8.convert.target import Target, spellings
@@ -31,9 +37,6 @@ from blockfp8.formats.grid import repeat_scales
 
 # Tensors are copied in pieces of 14 MB, which hold whole blocks of any format.
 COPY_BYTES = math.lcm(*(format.stored_bytes for format in FORMATS.values())) << 11
-_KV_CACHE_SCALE = re.compile(
-    r"\.((q|k|v|kv|prob)_scale|([qkv]_proj\.|prob_)output_scale|\w+_fake_quantizer\.qscale_act)$"
-)
 _MODELOPT_KV_CACHE_SCALE = re.compile(r"\.[kv]_proj(?=\.[kv]_scale$)")
 # BF16 models keep these small vectors in float32, as routing and recurrence need every bit of them.
 _FLOAT32 = re.compile(r"\.(e_score_correction_bias|expert_bias|A_log|dt_bias|inv_freq)$")
@@ -81,7 +84,7 @@ class Planner:
                 yield self._relabel(weight, encoding, scheme)
             elif weight and weight.encoding and not scheme:
                 yield self._widen(weight)
-            elif self._source.scheme and _KV_CACHE_SCALE.search(name):
+            elif self._source.scheme and KV_CACHE_SCALE.search(name):
                 if scheme:
                     yield self._copy(name, _MODELOPT_KV_CACHE_SCALE.sub("", name))
             elif not scheme and headers[name].dtype in ("F16", "F32") and not _FLOAT32.search(name):
@@ -238,6 +241,8 @@ def _of_one_expert(stack: Weight, expert: int) -> list[Weight]:
 
 def _is_better_unstacked(stack: Weight, scheme: Scheme, source: Checkpoint) -> bool:
     """Published FP8 checkpoints have a tensor for each expert, where transformers can read that."""
+    if stack.projection in ("gate_proj", "up_proj") or ".moe.down_proj" in stack.name:
+        return False  # Step-3.5's stacks hold a projection each
     if stack.encoding:  # its other projection may stay FP8, and so stacked
         return stack.is_transposed
     hidden_last = stack.projection == "gate_up_proj"

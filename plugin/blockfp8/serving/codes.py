@@ -35,7 +35,8 @@ class _Codes(Tensor):
 
 def protect_codes(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
     for name, tensor in tensors:
-        if tensor.dtype == FP8 and type(tensor) is Tensor:
+        is_scale = "scale" in name.rpartition(".")[2]  # NVFP4's are FP8 too
+        if tensor.dtype == FP8 and type(tensor) is Tensor and not is_scale:
             attributes, tensor = vars(tensor), tensor.as_subclass(_Codes)
             vars(tensor).update(attributes, tensor_name=name)
         yield name, tensor

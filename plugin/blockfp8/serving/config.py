@@ -12,21 +12,22 @@ from vllm.model_executor.layers.quantization.base_config import (
     QuantizeMethodBase,
 )
 
-from blockfp8.checkpoint.dialects import read_scheme
+from blockfp8.checkpoint.dialects import WITHOUT_US, read_scheme
 from blockfp8.checkpoint.errors import CheckpointError, NoHeaders
 from blockfp8.checkpoint.files import find_files
 from blockfp8.checkpoint.mamba import vllms_name
-from blockfp8.checkpoint.model import ModelConfig, read_checkpoint
+from blockfp8.checkpoint.model import Checkpoint, ModelConfig, read_checkpoint
 from blockfp8.checkpoint.names import NameList
 from blockfp8.checkpoint.plan import Plan
 from blockfp8.checkpoint.roles import may_quantize, with_fused_layers
+from blockfp8.checkpoint.scales import KV_CACHE_SCALE
 from blockfp8.checkpoint.scheme import Scheme
 from blockfp8.checkpoint.servable import NO_METHOD, check_servable, stacked_biases
 from blockfp8.checkpoint.shards import layouts
-from blockfp8.checkpoint.weights import Weight
 from blockfp8.formats.fp8 import BLOCKWISE, FP8
 from blockfp8.serving import MISTRAL_ARCHITECTURE, NAME
 from blockfp8.serving.options import read_options
+from blockfp8.serving.other_method import OtherMethod
 from blockfp8.serving.trainer import UpdateQuantizer
 
 if TYPE_CHECKING:
@@ -45,9 +46,10 @@ class BlockFp8Config(QuantizationConfig):
         register_loader()
         return super().__new__(cls)
 
-    def __init__(self, scheme: Scheme | None = None) -> None:
+    def __init__(self, scheme: Scheme | None = None, other: OtherMethod | None = None) -> None:
         super().__init__()
-        self.scheme = scheme
+        self.scheme, self._other = scheme, other
+        self._may_have_kv_scales = True  # until the headers tell
         self.plan = Plan((), scheme)
         self._model_type = ""
         self._renames: list[Any] = []
@@ -83,7 +85,10 @@ class BlockFp8Config(QuantizationConfig):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "BlockFp8Config":
-        return cls(read_scheme(config))
+        scheme = read_scheme(config)
+        return cls(
+            scheme, OtherMethod(scheme.other_method, config) if scheme.other_method else None
+        )
 
     def maybe_update_config(
         self, model_name: str, hf_config: Any = None, revision: str | None = None
@@ -91,9 +96,20 @@ class BlockFp8Config(QuantizationConfig):
         config = ModelConfig(hf_config.to_dict() if hf_config else {})
         config.check_expert_dtype()
         self._model_type = config.model_type
-        weights = self._read_weights(model_name, revision, config)
+        found = self._read_checkpoints(model_name, revision, config)
+        weights = [weight for checkpoint in found for weight in checkpoint.weights.values()]
         check_servable(weights, config)
-        self.plan = Plan(weights, self.scheme)
+        self.plan = Plan(weights, self.scheme, [m for each in found for m in each.other_modules])
+        if found:
+            names = (name for checkpoint in found for name in checkpoint.headers)
+            self._may_have_kv_scales = any(map(KV_CACHE_SCALE.search, names))
+        if self._other:
+            from blockfp8.serving.renames import UnusedScaleFilter
+
+            if not any(weight.encoding for weight in weights):
+                raise CheckpointError(f"none of this checkpoint's weights is FP8. {WITHOUT_US}.")
+            self._other.config.maybe_update_config(model_name, hf_config, revision)
+            self._drop_unused_scales = UnusedScaleFilter(weights)
         self.plan.add_aliases(partial(vllms_name, config))
         self._quantize_updates = UpdateQuantizer(weights, bool(self.scheme and self.scheme.pow2))
         if self.scheme and (note := self.scheme.activations_note):
@@ -108,6 +124,17 @@ class BlockFp8Config(QuantizationConfig):
     def apply_vllm_mapper(self, hf_to_vllm_mapper: Any) -> None:
         self.plan.add_aliases(hf_to_vllm_mapper.map_name)
         self._renames.append(hf_to_vllm_mapper)
+        if self._other:
+            self._other.config.apply_vllm_mapper(hf_to_vllm_mapper)
+
+    @property
+    def kv_cache_scheme(self) -> dict[str, str] | None:
+        """With one, vLLM makes the KV cache FP8 by default. It reads ModelOpt's wish by itself."""
+        from vllm.platforms import current_platform
+
+        scheme = self.scheme
+        is_asked = scheme and scheme.has_kv_cache_scales and scheme.dialect != "modelopt"
+        return {"strategy": "tensor"} if is_asked and not current_platform.is_cpu() else None
 
     def spellings(self, name: str) -> list[str]:
         """A tensor's name in the checkpoint, and those that the model's code may give it."""
@@ -139,6 +166,9 @@ class BlockFp8Config(QuantizationConfig):
         load_kv_scales = partial(load_mla_scales, self, layers)
         transforms = [self._quantize_updates, load_kv_scales, protect_codes]
         mapper |= WeightsMapper(weights_transforms=transforms)
+        if self._other:
+            mapper |= WeightsMapper(weights_transforms=[self._drop_unused_scales])
+            return mapper | self._other.config.get_checkpoint_weight_mapper()
         return mapper | scale_mapper(self.plan, self._model_type)
 
     @staticmethod
@@ -158,38 +188,42 @@ class BlockFp8Config(QuantizationConfig):
         from blockfp8.serving.unquantized import unquantized_method
 
         logging.getLogger("vllm.model_executor.models.utils").addFilter(_is_no_dtype_warning)
+        parent, dot, leaf = prefix.rpartition(".")
+        fused = self.packed_modules_mapping if isinstance(layer, LinearBase) else {}
+        parts = [parent + dot + part for part in fused.get(leaf, [leaf])]
+        if self._other and self.plan.is_in_other_format(prefix, parts):
+            return self._other.for_layer(layer, prefix, self.packed_modules_mapping)
         if isinstance(layer, LinearBase):
-            parent, dot, leaf = prefix.rpartition(".")
-            parts = [parent + dot + part for part in self.packed_modules_mapping.get(leaf, [leaf])]
             if source := self._source(prefix, parts):
                 return BlockFp8LinearMethod(source, prefix, parts)
             return unquantized_method(layer)
-        if isinstance(layer, RoutedExperts) and (source := self._source(prefix, [prefix])):
+        if isinstance(layer, RoutedExperts) and (source := self._source(prefix, parts)):
             if self._model_type == "gpt_oss":
                 raise stacked_biases(prefix)
             source = replace(source, unquantized_parts=self.plan.unquantized_experts(prefix))
             down = replace(source, stored=self.plan.down_encodings(prefix) or source.stored)
             return BlockFp8MoEMethod(source, down, layer)
         if isinstance(layer, Attention | MLAAttention) and self.scheme:
-            return BaseKVCacheMethod(self)  # loads the checkpoint's KV-cache scales, if it has any
+            # This method loads the KV-cache scales. vLLM refuses it beside an e5m2 cache.
+            is_needed = self._may_have_kv_scales or layer.kv_cache_dtype != "fp8_e5m2"
+            return BaseKVCacheMethod(self) if is_needed else None
         if self.plan.is_stored_quantized(prefix):  # vLLM would take its codes for its weights
             raise CheckpointError(f"{prefix}.weight {NO_METHOD}")
         return None
 
-    def _read_weights(self, model: str, revision: str | None, config: ModelConfig) -> list[Weight]:
+    def _read_checkpoints(
+        self, model: str, revision: str | None, config: ModelConfig
+    ) -> list[Checkpoint]:
         try:
             files = find_files(model, revision)
             # Which of two layouts vLLM loads is not known yet. Their names differ.
-            found = [read_checkpoint(files, each, config, self.scheme) for each in layouts(files)]
+            return [read_checkpoint(files, each, config, self.scheme) for each in layouts(files)]
         except NoHeaders as cause:
-            for format, _ in self.scheme.other_encodings if self.scheme else ():
-                raise NoHeaders(
-                    f"only its tensors tell which layers are {format.name}, but {cause}"
-                ) from None
+            if self.scheme and (self.scheme.other_encodings or self._other):
+                raise NoHeaders(f"only its tensors tell each layer's format, but {cause}") from None
             if self.scheme:
                 logger.info("blockfp8: going by the config's list of modules, since %s", cause)
             return []
-        return [weight for checkpoint in found for weight in checkpoint.weights.values()]
 
     def _source(self, module: str, parts: list[str]) -> "Source | None":
         """None for a module that stays unquantized."""

@@ -8,6 +8,8 @@ from vllm.model_executor.models.utils import WeightsMapper
 
 from blockfp8.checkpoint.plan import Plan
 from blockfp8.checkpoint.scales import INPUT_SCALES, ZERO_POINTS, companion
+from blockfp8.checkpoint.weights import Weight
+from blockfp8.serving.trainer import for_any_expert
 
 _STACKS = {"gate_up_proj": "input_linear", "down_proj": "output_linear"}  # and Granite's names
 _STACK_SCALE = re.compile(r"(experts\.(gate_up|down)_proj_|moe\.(in|out)put_linear\.weight_)scale")
@@ -33,6 +35,19 @@ def scale_mapper(plan: Plan, model_type: str) -> WeightsMapper:
     for unused in *INPUT_SCALES[:2], *ZERO_POINTS:
         renames[f".{unused}"] = renames[companion("_proj", unused)] = None
     return WeightsMapper(weights_transforms=[_spread_shared_scales], orig_to_new_suffix=renames)
+
+
+class UnusedScaleFilter:
+    """Takes the place of `scale_mapper` in a mixed checkpoint, whose other layers need theirs."""
+
+    def __init__(self, weights: Iterable[Weight]) -> None:
+        ours, kinds = (w.name for w in weights if w.encoding), (*INPUT_SCALES, *ZERO_POINTS)
+        self._unused = {
+            companion(name, kind) for name in map(for_any_expert, ours) for kind in kinds
+        }
+
+    def __call__(self, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+        return (each for each in tensors if for_any_expert(each[0]) not in self._unused)
 
 
 def _spread_shared_scales(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:

@@ -18,6 +18,7 @@ logger = logging.getLogger(__name__)
 @dataclass
 class _Tally:
     layers: Counter[str] = field(default_factory=Counter)
+    others: Counter[str] = field(default_factory=Counter)  # layers on vLLM's own methods
     passed_over: dict[str, str] = field(default_factory=dict)
     padding: int = 0
     packed_bytes: int = 0
@@ -30,11 +31,21 @@ _tally = _Tally()
 
 
 def expect(layer: Any, method: object) -> None:
+    _notice_new_model()
+    _waiting[layer] = id(method)
+
+
+def record_other(method: str) -> None:
+    _notice_new_model()
+    _tally.others[method] += 1
+
+
+def _notice_new_model() -> None:
+    """A layer is being built, and all of one model's are built before any is packed."""
     global _tally
-    if _tally.layers:  # the first layer of another model
+    if _tally.layers:
         _tally = _Tally()
         _waiting.clear()
-    _waiting[layer] = id(method)
 
 
 def record(layer: Any, kind: str, choice: Choice, parts: Sequence[tuple[Packed, int]]) -> None:
@@ -58,7 +69,11 @@ def _describe(tally: _Tally) -> str:
     layers = ", ".join(f"{count} {what}" for what, count in tally.layers.items())
     reasons = "".join(f" (not {name}: {reason})" for name, reason in tally.passed_over.items())
     padding = f", {in_units(tally.padding)} of it padding," if tally.padding else ""
+    others = "".join(
+        f" {n} layers in other formats run on vLLM's {m}." for m, n in tally.others.items()
+    )
     return (
         f"{layers}{reasons}. They take {in_units(tally.packed_bytes)}{padding} and save "
         f"{in_units(tally.unquantized_bytes - tally.packed_bytes)} against unquantized weights."
+        f"{others}"
     )

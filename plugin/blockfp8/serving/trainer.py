@@ -23,7 +23,7 @@ class UpdateQuantizer:
 
     def __init__(self, weights: Iterable[Weight] = (), pow2: bool = False) -> None:
         self._pow2 = pow2
-        self._stored = {_for_any_expert(weight.name): weight for weight in weights if weight.scale}
+        self._stored = {for_any_expert(weight.name): weight for weight in weights if weight.scale}
 
     def __call__(self, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
         from blockfp8.ops.quantization import quantize  # with the kernels, so only in a worker
@@ -32,7 +32,7 @@ class UpdateQuantizer:
         for name, tensor in tensors:
             if name in made:
                 raise unquantized_with_scale(*made[name], name)
-            like = self._stored.get(_for_any_expert(name))
+            like = self._stored.get(for_any_expert(name))
             if not (like and like.scale and like.encoding) or tensor.dtype not in REAL_DTYPES:
                 yield name, tensor
                 continue
@@ -45,6 +45,6 @@ class UpdateQuantizer:
             yield scale_name, quantized.scales
 
 
-def _for_any_expert(name: str) -> str:
+def for_any_expert(name: str) -> str:
     """All experts share an entry, since the table is sent to each of vLLM's processes."""
     return re.sub(r"(?<=\.experts\.)\d+", "*", name)

@@ -1,0 +1,33 @@
+"""Finds the layers of a mixed checkpoint that are in a format of someone else's."""
+
+import re
+from collections.abc import Mapping
+
+from blockfp8.checkpoint.files import Header
+from blockfp8.checkpoint.weights import FOREIGN, FP8_NAME, REAL_NAMES
+
+_MXFP8_GROUP = 32
+_WEIGHT = re.compile(r"(\.weight|_proj|_blocks)$")
+_WITHIN_EXPERTS = re.compile(r"(?<=\.experts)\.\d+\.\w+$")
+
+
+def split_by_owner(headers: Mapping[str, Header]) -> tuple[dict[str, Header], set[str]]:
+    """The tensors that are ours or unquantized, and the modules that hold the others."""
+    theirs = {_parent(name) for name in headers if _shows_other_format(name, headers)}
+    ours = {name: header for name, header in headers.items() if _parent(name) not in theirs}
+    return ours, {_WITHIN_EXPERTS.sub("", module) for module in theirs}
+
+
+def _shows_other_format(name: str, headers: Mapping[str, Header]) -> bool:
+    if not _WEIGHT.search(name):
+        return bool(FOREIGN.search(name))
+    weight, scale = headers[name], headers.get(f"{name}_scale")
+    if weight.dtype != FP8_NAME:
+        return weight.dtype not in REAL_NAMES
+    if not (scale and scale.shape[1:] and scale.dtype in ("U8", "F8_E8M0")):
+        return False
+    return (*scale.shape[:-1], scale.shape[-1] * _MXFP8_GROUP) == weight.shape
+
+
+def _parent(name: str) -> str:
+    return name.rpartition(".")[0]

@@ -6,8 +6,8 @@ import re
 import pytest
 import torch
 
-from tests.checkpoint.forms import edit_config
-from tests.engine import engine
+from tests.checkpoint.forms import Form, edit_config
+from tests.engine import VOCABULARY, engine
 from tests.serving.models import (
     FP8_CONFIG,
     compressed_tensors_config,
@@ -15,7 +15,7 @@ from tests.serving.models import (
     save_fp8,
     simulate,
 )
-from tests.serving.served import assert_same_model, distance, ours
+from tests.serving.served import assert_dummy_weights_give_way_to, assert_same_model, distance, ours
 
 pytestmark = pytest.mark.slow
 
@@ -163,14 +163,24 @@ def test_a_misspelt_ignore_stops_start_up_with_no_headers_too(tmp_path):
         pass
 
 
-def test_an_fp8_output_head_is_refused(tmp_path):
-    def quantize_head(tensors):
-        tensors["lm_head.weight"] = tensors["lm_head.weight"].to(torch.float8_e4m3fn)
-        tensors["lm_head.weight_scale_inv"] = torch.ones(2, 2)
+def test_an_fp8_embedding_is_refused(tmp_path):
+    def quantize(tensors):
+        name = "model.embed_tokens.weight"
+        tensors |= Form().quantize(name, tensors[name])[0]
 
-    save_fp8(random_model("qwen3"), tmp_path, edit=quantize_head)
-    with pytest.raises(ValueError, match=r"lm_head\.weight is quantized"), ours(tmp_path):
+    save_fp8(random_model("qwen3"), tmp_path, edit=quantize)
+    with pytest.raises(ValueError, match=r"embed_tokens\.weight is quantized"), ours(tmp_path):
         pass
+
+
+def test_an_fp8_output_head(tmp_path):
+    def quantize(tensors):
+        tensors |= Form().quantize("lm_head.weight", tensors["lm_head.weight"])[0]
+
+    model = random_model("qwen3", num_hidden_layers=1, vocab_size=VOCABULARY + 44)
+    save_fp8(model, tmp_path, edit=quantize)
+    model.lm_head = torch.nn.Sequential(model.lm_head)  # so that it is rounded as any other layer
+    assert_dummy_weights_give_way_to(simulate(model), tmp_path)
 
 
 def test_another_quantization_is_refused_before_weights_load(tmp_path):

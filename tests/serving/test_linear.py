@@ -5,6 +5,9 @@ from functools import partial
 import pytest
 import torch
 
+from blockfp8.checkpoint.files import Header
+from blockfp8.checkpoint.plan import Plan
+from blockfp8.checkpoint.weights import find_weights
 from tests import oracle
 from tests.serving.ranks import assert_serves, served_weight
 
@@ -85,6 +88,21 @@ def test_vllms_own_padding_rows_are_zero(build, source):
     layer = build(source, "MergedColumnParallelLinear", 130, [96, 8], padding_size=24)
     parts = [load(layer, weight, part) for part, weight in enumerate(weights((96, 130), (8, 130)))]
     assert_serves(layer, *parts, torch.zeros(24, 130))
+
+
+@pytest.mark.parametrize(("vocabulary", "ranks"), [(300, 1), (300, 2), (130, 4)])
+def test_an_output_head_with_vllms_padding_of_the_vocabulary(as_rank, vocabulary, ranks):
+    from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+
+    [whole], headers = weights((vocabulary, 200)), {}
+    headers["lm_head.weight"] = Header("F8_E4M3", (vocabulary, 200), 0)
+    headers["lm_head.weight_scale_inv"] = Header("F32", (-(-vocabulary // 128), 2), 0)
+    for rank in range(ranks):
+        config = as_rank(rank, ranks)
+        config.plan = Plan(find_weights(headers, config.scheme).values(), config.scheme)
+        layer = ParallelLMHead(vocabulary, 200, quant_config=config, prefix="lm_head")
+        padded = torch.nn.functional.pad(load(layer, whole), (0, 0, 0, -vocabulary % 64))
+        assert_serves(layer, padded.chunk(ranks)[rank])
 
 
 @each_source

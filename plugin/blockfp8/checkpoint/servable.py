@@ -5,12 +5,12 @@ from collections.abc import Collection, Iterable, Mapping
 from blockfp8.checkpoint.dialects import WITHOUT_US
 from blockfp8.checkpoint.errors import CheckpointError
 from blockfp8.checkpoint.model import ModelConfig
-from blockfp8.checkpoint.roles import is_embedding_or_head
+from blockfp8.checkpoint.roles import TIED_HEAD, is_embedding_or_head
 from blockfp8.checkpoint.weights import Weight
 from blockfp8.formats.base import Format
 from blockfp8.formats.fp8 import GROUP, TENSOR_BLOCK, Block
 
-NO_METHOD = "is quantized, but blockfp8 runs only linear layers and experts in FP8"
+NO_METHOD = "is quantized, but blockfp8 runs only linear layers, experts and lm_head so"
 DEQUANTIZE = "`blockfp8 convert --format bf16` makes a checkpoint of it that blockfp8 serves."
 # As they load, vLLM's models move these weights' elements away from their scales.
 _REARRANGED = {
@@ -97,7 +97,7 @@ def _check_mixed_experts(weights: Collection[Weight]) -> None:
 
 def _flaw(weight: Weight, block: Block, config: ModelConfig) -> str | None:
     name, rows = weight.name, weight.matrix_shape[0]
-    if is_embedding_or_head(weight.module):
+    if is_embedding_or_head(weight.module) and weight.projection != TIED_HEAD:
         return f"{name} {NO_METHOD}"
     if weight.shares_scale:
         return f"{weight.scale} is one scale for all experts, which vLLM does not pass on to us"

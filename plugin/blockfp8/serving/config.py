@@ -182,6 +182,7 @@ class BlockFp8Config(QuantizationConfig):
         from vllm.model_executor.layers.fused_moe import RoutedExperts
         from vllm.model_executor.layers.linear import LinearBase
         from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
+        from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
         from blockfp8.serving.linear import BlockFp8LinearMethod
         from blockfp8.serving.moe import BlockFp8MoEMethod
@@ -193,7 +194,8 @@ class BlockFp8Config(QuantizationConfig):
         parts = [parent + dot + part for part in fused.get(leaf, [leaf])]
         if self._other and self.plan.is_in_other_format(prefix, parts):
             return self._other.for_layer(layer, prefix, self.packed_modules_mapping)
-        if isinstance(layer, LinearBase):
+        is_head = isinstance(layer, ParallelLMHead) and self.plan.is_stored_quantized(prefix)
+        if isinstance(layer, LinearBase) or is_head:
             if source := self._source(prefix, parts):
                 return BlockFp8LinearMethod(source, prefix, parts)
             return unquantized_method(layer)

@@ -65,6 +65,9 @@ class LinearLoader:
         self._full_sizes: list[int] = getattr(layer, "output_sizes", [layer.output_size])
         self._kv_replicas: int = getattr(layer, "num_kv_head_replicas", 1)
         self._padding_rows: int = getattr(layer, "padding_size", 0)
+        if hasattr(layer, "org_vocab_size"):  # an output head, whose `padding_size` is an alignment
+            self._full_sizes = [layer.org_vocab_size]
+            self._padding_rows = shape[0] - layer.num_org_embeddings_per_partition
         self.start_over()
 
         # A block that two ranks share goes to both, and each multiplies the other's part by zeros.
@@ -175,7 +178,7 @@ class LinearLoader:
             return
         if scales is not None:
             self._grids[shard_id] = scales
-        # Rows are numbered from 1, since some of vLLM's loaders pad with zeros.
+        # Rows are numbered from 1, since the output head's loader pads with zeros.
         probe = parameter(torch.zeros(self._rows, 1, dtype=torch.long, device="cpu"), output_dim=0)
         self._slice_into(probe, torch.arange(1, len(weight) + 1, device="cpu")[:, None], shard_id)
         taken = probe.data[:, 0]

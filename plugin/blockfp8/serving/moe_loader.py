@@ -59,7 +59,8 @@ class ExpertsLoader:
             for expert, projection in product(self._own_experts(), self._projection_names)
             if f"{expert}.{self._projection_names[projection]}" in source.unquantized_parts
         }
-        self.start_over()
+        self._arrived: set[tuple[int, str, str]] = set()
+        self._reals: dict[str, Tensor] = {}
         self.load_weight = self._as_vllm_loader(self._load_weight)
         self.load_scales = self._as_vllm_loader(self._load_scales)
         self.load_bias = self._as_vllm_loader(self._load_bias)
@@ -88,8 +89,8 @@ class ExpertsLoader:
         return next((f"{self._module(*key[:2])}.{key[2]}" for key in absent), None)
 
     def start_over(self) -> None:
-        self._arrived: set[tuple[int, str, str]] = set()
-        self._reals: dict[str, Tensor] = {}
+        self._arrived.clear()
+        self._reals.clear()
 
     def take(self) -> tuple[list[Quantized], dict[str, Tensor]]:
         """Once nothing is missing: the stacks of gate_up and down, and the unquantized matrices."""

@@ -7,7 +7,7 @@ from blockfp8.convert.target import Request
 from tests import oracle
 from tests.checkpoint.forms import read_config, read_tensors
 from tests.serving.models import random_model
-from tests.serving.ranks import assert_serves
+from tests.serving.ranks import assert_serves, checkpoint_weight
 
 pytestmark = pytest.mark.slow
 
@@ -58,3 +58,23 @@ def test_they_are_quantized_unless_the_checkpoints_name_spares_them(vllm_config,
     assert_serves(mixer.out_proj, oracle.rounded(out_of, (128, 128)).float())
     assert mixer.in_proj.weight.equal(into)
     assert mixer.in_proj.prefix in read_config(out)["quantization_config"]["modules_to_not_convert"]
+
+
+@pytest.mark.parametrize("scale_name", ["weight_scale", "weight_scale_inv"])
+def test_one_group_is_repeated_on_two_ranks(as_rank, scale_name):
+    from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2
+
+    width, state, heads = 320, 48, 4
+    weight = checkpoint_weight(2 * width + 2 * state + heads, 128)
+    gate, x, b, c, dt = weight.dequantize().split([width, width, state, state, heads])
+    for rank in range(2):
+        config = as_rank(rank, 2)
+        config.plan.scale_name = scale_name
+        sizes = {"num_heads": heads, "head_dim": width // heads, "n_groups": 1}
+        layer = MambaMixer2(
+            128, state, 4, width, True, False, **sizes, quant_config=config, prefix="0.mixer"
+        ).in_proj
+        for name, tensor in ("weight", weight.values), (scale_name, weight.scales):
+            getattr(layer, name).weight_loader(getattr(layer, name), tensor)
+        own_gate, own_x, own_dt = (part.chunk(2)[rank] for part in (gate, x, dt))
+        assert_serves(layer, own_gate, own_x, b, c, own_dt)

@@ -21,5 +21,5 @@ def vllms_name(config: ModelConfig, name: str) -> str:
 
 
 def has_loader_of_its_own(module: str) -> bool:
-    """vLLM replaces its loader on more ranks than the mixer has groups, and then takes no FP8."""
+    """On more ranks than the mixer has groups, stock vLLM then takes no block scales for it."""
     return module.endswith((".mixer.in_proj", ".mamba.in_proj"))

@@ -26,6 +26,7 @@ from blockfp8.checkpoint.servable import NO_METHOD, check_servable, stacked_bias
 from blockfp8.checkpoint.shards import layouts
 from blockfp8.formats.fp8 import BLOCKWISE, FP8
 from blockfp8.serving import MISTRAL_ARCHITECTURE, NAME
+from blockfp8.serving.mamba import restore_loaders
 from blockfp8.serving.options import read_options
 from blockfp8.serving.other_method import OtherMethod
 from blockfp8.serving.trainer import UpdateQuantizer
@@ -189,6 +190,7 @@ class BlockFp8Config(QuantizationConfig):
         from blockfp8.serving.unquantized import unquantized_method
 
         logging.getLogger("vllm.model_executor.models.utils").addFilter(_is_no_dtype_warning)
+        restore_loaders()
         parent, dot, leaf = prefix.rpartition(".")
         fused = self.packed_modules_mapping if isinstance(layer, LinearBase) else {}
         parts = [parent + dot + part for part in fused.get(leaf, [leaf])]

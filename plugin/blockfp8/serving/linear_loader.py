@@ -58,7 +58,7 @@ class LinearLoader:
         self._source, self._format, self._dtype = source, source.encoding.format, layer.params_dtype
         self._name, self._parts = name, parts
         # vLLM keeps our loaders for as long as the layer lives, so they must not hold it.
-        self._vllm_loader = WeakMethod(vllm_loader)
+        self._vllm_loader: Callable[[], Callable[..., None] | None] = WeakMethod(vllm_loader)
         self._whole_columns: int = layer.input_size
         self._shard_ids: tuple[str | int, ...] = getattr(layer, "shard_ids", ())
         self.part_count = len(self._shard_ids) or 1
@@ -109,6 +109,10 @@ class LinearLoader:
                 self._place(param, param.new_zeros(shape, dtype=self._dtype), None, shard_id)
             else:
                 self._place(param, *self._source.dummy(shape, param.device), shard_id)
+
+    def slice_with(self, vllm_loader: Callable[..., None]) -> None:
+        """In place of the layer's own loader. This one must not hold the layer."""
+        self._vllm_loader = lambda: vllm_loader
 
     def missing(self) -> str | None:
         """The name of a tensor that has not arrived."""

@@ -184,11 +184,13 @@ def test_a_nan_weight_is_refused_by_name(source, out, form, name, value, format)
     assert f"{name} holds NaN" in refusal(source, out, format)
 
 
-def test_ignore_cannot_split_a_layers_experts_and_a_typo_is_refused(source, out):
+def test_ignore_cannot_take_a_whole_projection_of_experts_and_a_typo_is_refused(source, out):
     toy_folder(source)
     names = [f"model.layers.0.mlp.experts.{expert}.up_proj.weight" for expert in (0, 1)]
-    edit_tensors(source, {name: torch.ones(4, 4) for name in names})
-    assert f"{names[1]} is unquantized" in refusal(source, out, "fp8", "--ignore", "experts.1")
+    downs = [name.replace("up_proj", "down_proj") for name in names]
+    edit_tensors(source, {name: torch.ones(4, 4) for name in names + downs})
+    printed = refusal(source, out, "fp8", "--ignore", "experts.*.down_proj")
+    assert f"{downs[0]} is unquantized" in printed
     printed = refusal(source, out, "fp8", "--ignore", "experts", "--ignore", "down_porj")
     assert "--ignore 'down_porj' names no layer" in printed and "mean 'down_proj'?" in printed
     convert(source, out, "fp8", "--ignore", "experts")
@@ -237,16 +239,12 @@ def test_float16s_largest_weight_stays_finite_under_pow2(source, out):
 EXPERTS = "model.layers.0.mlp.experts"
 
 
-@pytest.mark.parametrize(
-    ("shapes", "message"),
-    [
-        ({"gate_up_proj": (2, 8, 8), "down_proj": (2, 4, 8), "down_proj_bias": (2, 8)}, "a bias"),
-    ],
-)
-def test_experts_that_cannot_run_are_refused_here_as_by_inspect(source, out, shapes, message):
+def test_stacks_with_a_bias_are_refused_here_as_by_inspect(source, out):
+    shapes = {"gate_up_proj": (2, 8, 8), "down_proj": (2, 4, 8), "down_proj_bias": (2, 8)}
+    message = f"{EXPERTS} are stacks with a bias"
     toy_folder(source)
     edit_tensors(source, {f"{EXPERTS}.{name}": torch.ones(shape) for name, shape in shapes.items()})
-    assert f"{EXPERTS} have {message}" in refusal(source, out, "fp8")
+    assert message in refusal(source, out, "fp8")
     with pytest.raises(CheckpointError, match=message):
         inspect_model(str(source), 1)
     convert(source, out, "fp8", "--ignore", "experts")

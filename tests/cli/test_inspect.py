@@ -97,8 +97,8 @@ def test_the_report_for_people(folder):
         ),
         (
             Form().quantize(f"{EXPERTS}.0.w1.weight", torch.ones(4, 4))[0]
-            | {f"{EXPERTS}.1.w1.weight": torch.ones(4, 4)},
-            f"{EXPERTS}.1.w1.weight is unquantized",
+            | {f"{EXPERTS}.0.w2.weight": torch.ones(4, 4)},
+            f"{EXPERTS}.0.w2.weight is unquantized",
         ),
         ({"[red]\x1b[2J.weight": torch.ones(1, 1).to(FP8)}, r"[red]\x1b[2J.weight is FP8"),
     ],

@@ -40,6 +40,13 @@ def test_the_kernel_and_layer_tests(sm, backend):
     assert_tests_pass(sm, *OF_EVERY_BACKEND, "-k", f"{backend}-cuda", "-m", "not slow", seed=20)
 
 
+@pytest.mark.parametrize("sm", [long(80), long(90)])
+def test_experts_as_a_modular_kernel(sm):
+    """On triton and on cutlass. vLLM's kernels for the other activations come without PTX."""
+    lacking = "limit or swigluoai or situ or relu2"
+    assert_tests_pass(sm, "tests/serving/test_modular_experts.py", "-k", f"not ({lacking})")
+
+
 @pytest.mark.parametrize(
     ("sm", "backend"), [(100, "cutlass"), (120, "cutlass"), long(89, "triton")]
 )

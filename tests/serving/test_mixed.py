@@ -9,7 +9,6 @@ from blockfp8.checkpoint.files import Header
 from blockfp8.checkpoint.mixed import split_by_owner
 from blockfp8.measure.inspection import inspect_model
 from tests.checkpoint.forms import (
-    DEEPSEEK,
     SCALAR,
     edit_config,
     edit_tensors,
@@ -17,7 +16,7 @@ from tests.checkpoint.forms import (
     quantize_folder,
     read_tensors,
 )
-from tests.serving.models import dequantized_model, moe_model, random_model, simulate
+from tests.serving.models import FP8_CONFIG, dequantized_model, moe_model, random_model, simulate
 from tests.serving.served import assert_same_model, ours
 
 MLP = [f"model.layers.0.mlp.{part}_proj" for part in ("gate", "up", "down")]
@@ -109,7 +108,7 @@ def test_a_layer_that_vllm_cannot_run_here_is_named(tmp_path):
 @pytest.mark.slow
 def test_a_checkpoint_with_no_layer_of_ours_is_refused(tmp_path):
     random_model("qwen3", num_hidden_layers=1).save_pretrained(tmp_path)
-    edit_config(tmp_path, quantization_config=DEEPSEEK | {"store_dtype": "mxfp4"})
+    edit_config(tmp_path, quantization_config=FP8_CONFIG | {"store_dtype": "mxfp4"})
     with (
         pytest.raises(ValueError, match="none of this checkpoint's weights is FP8"),
         ours(tmp_path),

@@ -73,12 +73,14 @@ def named_biases(biases):
     }
 
 
-def expected(x, ids, weights, stacks, activation=swiglu, biases=None, exact=()):
-    """One route at a time. The matrices in `exact` take their input as it is."""
+def expected(x, ids, weights, stacks, activation=swiglu, biases=None, exact=(), updates=None):
+    """One route at a time. The matrices in `exact`, and LoRA's `updates`, take unrounded inputs."""
 
     def product(row, expert, number):
         rounded = row if (expert, number) in exact else oracle.rounded_input(row, False, False)
         y = (rounded.double() @ stacks[number][expert].double().T).to(x.dtype)
+        if updates:
+            y += row @ updates[number][expert].T
         return (y + biases[number][expert] if biases else y).double()
 
     total = torch.zeros(x.shape, dtype=torch.float64)
@@ -171,6 +173,36 @@ def test_some_matrices_are_unquantized(over_ranks, ranks):
         del tensors[f"{name}.weight_scale_inv"]
     got = over_ranks(ranks, inputs, tensors, 200, 320)
     assert_close(got, expected(*inputs, reals, exact=exact))
+
+
+def test_lora_on_vllms_kernels_for_this_device(build, vllm_config, monkeypatch):
+    from vllm.config import LoRAConfig
+    from vllm.lora.layers import FusedMoEWithLoRA, LoRAMapping
+    from vllm.lora.punica_wrapper import get_punica_wrapper
+
+    # With so many slots vLLM does not sort the routes, by a kernel that the simulator lacks.
+    slots, shapes = 12, [(192, 256), (192, 256), (256, 192)]
+    config = LoRAConfig(max_lora_rank=16, max_loras=slots, lora_dtype=DTYPE)
+    monkeypatch.setattr(vllm_config, "lora_config", config)
+    stacks, (x, ids, weights) = random_stacks(256, 192), distinct_routes(3, 256)
+    layer = build(per_expert(stacks), 256, 192)
+    a = [(torch.randn(EXPERTS, 16, columns) / 16).to(DTYPE) for _, columns in shapes]
+    b = [(torch.randn(EXPERTS, rows, 16) / 8).to(DTYPE) for rows, _ in shapes]
+
+    adapted = FusedMoEWithLoRA(
+        vllm_config.compilation_config.static_forward_context[layer.layer_name]
+    )
+    adapted.create_lora_weights(slots, config)
+    punica = get_punica_wrapper(8, 8, DEVICE, lora_config=config)
+    adapted.set_mapping(punica)
+    adapted.set_lora(1, *([each[n].to(DEVICE) for n in (0, 2, 1)] for each in (a, b)))
+    punica.update_metadata(LoRAMapping([7, 0, 7], [7, 0, 7]), [None, 7], slots, 256)
+    got = run_experts(layer, *(t.to(DEVICE) for t in (x, ids, weights)))
+
+    reals, updates = [s.dequantize() for s in stacks], list(map(torch.matmul, b, a))
+    plain, wanted = (expected(x, ids, weights, reals, updates=each) for each in (None, updates))
+    assert oracle.error(plain, wanted) > 0.3
+    assert_close(got, torch.stack([wanted[0], plain[1], wanted[2]]))
 
 
 def test_a_long_batch_runs_in_chunks(build, monkeypatch):

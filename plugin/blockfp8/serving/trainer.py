@@ -1,7 +1,7 @@
 """Quantizes the 16-bit weights that a trainer sends, where the checkpoint has FP8 ones."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 from torch import Tensor
 
@@ -21,9 +21,13 @@ def leave_out_of_load_plan(tensor: Tensor) -> None:
 class UpdateQuantizer:
     """It works on the stream of tensors, since vLLM requires each update to load the scales too."""
 
-    def __init__(self, weights: Iterable[Weight] = (), pow2: bool = False) -> None:
+    def __init__(self, weights: Collection[Weight] = (), pow2: bool = False) -> None:
         self._pow2 = pow2
         self._stored = {for_any_expert(weight.name): weight for weight in weights if weight.scale}
+        # The experts that are unquantized where others of their layer are not.
+        self._spared = {
+            w.name for w in weights if not w.scale and for_any_expert(w.name) in self._stored
+        }
 
     def __call__(self, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
         from blockfp8.ops.quantization import quantize  # with the kernels, so only in a worker
@@ -32,7 +36,7 @@ class UpdateQuantizer:
         for name, tensor in tensors:
             if name in made:
                 raise unquantized_with_scale(*made[name], name)
-            like = self._stored.get(for_any_expert(name))
+            like = None if name in self._spared else self._stored.get(for_any_expert(name))
             if not (like and like.scale and like.encoding) or tensor.dtype not in REAL_DTYPES:
                 yield name, tensor
                 continue

@@ -209,7 +209,7 @@ def test_a_long_batch_runs_in_chunks(build, monkeypatch):
     monkeypatch.setattr("blockfp8.ops.experts.SCRATCH_BYTES", 40_000)
     stacks, inputs = random_stacks(256, 128), batch(21, 256, 2, EXPERTS, DTYPE)
     layer = build(per_expert(stacks), 256, 128, activation="swiglustep")
-    assert 0 < layer.quant_method.moe_quant_config.chunk_routes < 21
+    assert 0 < layer.quant_method.moe_quant_config.chunk_routes < inputs[1].numel()
     got = run_experts(layer, *(t.to(DEVICE) for t in inputs))
     step = halves(lambda g, u: silu(g).clamp(max=7) * u.clamp(-7, 7))
     assert_close(got, expected(*inputs, [s.dequantize() for s in stacks], step))

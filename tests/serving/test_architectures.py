@@ -1,8 +1,10 @@
 """Every text architecture that both vLLM and transformers have, at a tiny size, in block FP8.
 
 Activations stay unquantized, so that any model must agree with its dequantized twin to the last
-bits. What differs between architectures is how they build and load their layers.
+bits. A model that the host platform cannot run is only loaded.
 """
+
+from tempfile import TemporaryDirectory
 
 import pytest
 import torch
@@ -10,7 +12,7 @@ from safetensors.torch import save_file
 
 from blockfp8.checkpoint.roles import may_quantize
 from tests.checkpoint.forms import Form, edit_config, read_tensors
-from tests.engine import VOCABULARY, engine, logprob_errors
+from tests.engine import VOCABULARY, engine, logprob_errors, one_full_collection
 from tests.serving.models import dequantized_model
 
 pytestmark = [pytest.mark.slow, pytest.mark.long]
@@ -31,8 +33,11 @@ SIZES = {
     1: "n_group topk_group first_k_dense_replace",
 }
 CHANGES = {"nemotron_h": {"layers_block_type": ["attention", "moe"]}}
-# vLLM moves these models' weights away from their block scales, under its own `fp8` too.
-REARRANGED = {"bloom", "falcon", "gpt2", "gpt_neox", "persimmon"}
+# docs/checkpoints.md has the reason for each.
+REFUSED = dict.fromkeys(
+    ["bloom", "falcon", "gpt2", "gpt-sw3", "gpt_neox", "persimmon"], "rearranges"
+)
+REFUSED |= {"deepseek_v4": "kernels of its own"}
 
 
 def architectures():
@@ -61,9 +66,9 @@ def tiny_model(kind):
     return model.eval()
 
 
-def distance(folder, model, **settings):
+def assert_runs_as(model, folder, **settings):
     with engine(folder, max_model_len=64, **settings) as llm:
-        return logprob_errors(llm, model, lengths=(2, 9)).median()
+        assert logprob_errors(llm, model, lengths=(2, 9)).median() < 1e-4
 
 
 def quantize(folder):
@@ -87,7 +92,40 @@ def pytest_generate_tests(metafunc):
     metafunc.parametrize("kind", architectures() if is_wanted else ["llama"])
 
 
-def test_what_runs_unquantized_runs_in_fp8(tmp_path, kind):
+def load(folder, **settings):
+    """With no engine, and so with none of the host platform's demands."""
+    from vllm import EngineArgs, distributed
+    from vllm.config import set_current_vllm_config
+    from vllm.model_executor.model_loader import get_model
+    from vllm.v1.attention.backend import AttentionBackend
+
+    from blockfp8.host.mla import HostMLA
+    from blockfp8.host.platform import HostPlatform
+
+    with pytest.MonkeyPatch.context() as patch, TemporaryDirectory() as store:
+        patch.setattr(AttentionBackend, "validate_configuration", lambda **_: [])
+        patch.setattr(HostMLA, "is_sparse", True)
+        patch.setattr(HostPlatform, "uses_standalone_cpu_model_runner", lambda _: False)
+        settings |= {"dtype": "float32", "max_model_len": 64, "skip_tokenizer_init": True}
+        config = EngineArgs(str(folder), **settings).create_engine_config()
+        with set_current_vllm_config(config), one_full_collection():
+            try:
+                distributed.init_distributed_environment(1, 0, f"file://{store}/file", 0, "gloo")
+                distributed.initialize_model_parallel()
+                get_model(vllm_config=config)
+            finally:
+                distributed.cleanup_dist_env_and_memory()
+
+
+def failure(function, *arguments, **settings):
+    try:
+        function(*arguments, **settings)
+    except Exception as error:
+        return error
+    return None
+
+
+def test_what_works_unquantized_works_in_fp8(tmp_path, kind):
     plain, fp8 = tmp_path / "plain", tmp_path / "fp8"
     try:
         model = tiny_model(kind)
@@ -97,15 +135,14 @@ def test_what_runs_unquantized_runs_in_fp8(tmp_path, kind):
     except Exception as error:
         pytest.skip(f"transformers does not build it at this size: {error!r:.200}")
 
-    if kind in REARRANGED:
-        with pytest.raises(ValueError, match="vLLM rearranges"):
-            distance(fp8, twin, quantization="blockfp8")
-        return
-    try:
-        assert distance(fp8, twin, quantization="blockfp8") < 1e-4
-    except Exception as failure:
-        try:
-            assert distance(plain, model) < 1e-4, "vLLM differs from transformers"
-        except Exception as error:
-            pytest.skip(f"it does not run here unquantized either: {error!r:.200}")
-        raise failure from None
+    if kind in REFUSED:
+        with pytest.raises(ValueError, match=REFUSED[kind]):
+            load(fp8, quantization="blockfp8")
+    elif ours := failure(assert_runs_as, twin, fp8, quantization="blockfp8"):
+        if not (cause := failure(assert_runs_as, model, plain)):
+            raise ours
+        if not (ours := failure(load, fp8, quantization="blockfp8")):
+            pytest.skip(f"it loads, but does not run here unquantized either: {cause!r:.200}")
+        if not (cause := failure(load, plain)):
+            raise ours
+        pytest.skip(f"it does not load here unquantized either: {cause!r:.200}")

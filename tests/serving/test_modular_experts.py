@@ -207,6 +207,7 @@ def test_lora_on_vllms_kernels_for_this_device(build, vllm_config, monkeypatch):
 
 def test_a_long_batch_runs_in_chunks(build, monkeypatch):
     monkeypatch.setattr("blockfp8.ops.experts.SCRATCH_BYTES", 40_000)
+    monkeypatch.setattr("blockfp8.serving.modular_kernel.LEAST_GPU_CHUNK_TOKENS", 1)
     stacks, inputs = random_stacks(256, 128), batch(21, 256, 2, EXPERTS, DTYPE)
     layer = build(per_expert(stacks), 256, 128, activation="swiglustep")
     assert 0 < layer.quant_method.moe_quant_config.chunk_routes < inputs[1].numel()

@@ -14,12 +14,14 @@ from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import (
     TopKWeightAndReduceDelegate,
     TopKWeightAndReduceNoOP,
 )
+from vllm.platforms import current_platform
 
 from blockfp8.backends.base import Activations, Backend, ExpertsCall, Input, Packed, Routes
 from blockfp8.backends.pipeline import Middle, run_experts, workspace_size
 from blockfp8.backends.variants import Gemm, Operands, Work
 from blockfp8.formats.fp8 import GROUP
 from blockfp8.ops.choice import chooser
+from blockfp8.ops.experts import LEAST_GPU_CHUNK_TOKENS
 from blockfp8.serving.expert_steps import AdaptedSteps, ExpertSteps
 
 Shape = tuple[int, ...]
@@ -88,31 +90,27 @@ class _Experts(mk.FusedMoEExpertsModular):
         return ExpertSteps(self, self.quant_config.layer(), x, routes.local_ids())
 
     def _run(
-        self,
-        x: Input,
-        routes: Routes,
-        weights: Tensor,
-        out: Tensor,
-        workspace: Tensor,
-        share: float,
+        self, x: Input, routes: Routes, weights: Tensor, out: Tensor, workspace: Tensor, tokens: int
     ) -> None:
-        """`share` is how many routes this rank expects for each row of `x`."""
+        """The kernels are chosen for so many `tokens`, counting those that other ranks serve."""
         if self.post_gemm2_hook:
             raise NotImplementedError("blockfp8's experts cannot leave their sum to the model")
-        config, (gate_up, down) = self.quant_config, self._packed()
+        config, moe, (gate_up, down) = self.quant_config, self.moe_config, self._packed()
+        share = moe.experts_per_token * (routes.experts / moe.num_experts)
         gemms = tuple(
             Gemm.of(operands, weight.codes.shape, routes=share)
             for operands, weight in zip(config.operands, (gate_up, down), strict=True)
         )
-        launches = chooser(config.backend, out.device, config.work, gemms).choose(len(out))
+        launches = chooser(config.backend, out.device, config.work, gemms).choose(tokens)
         middle = None
         if config.has_steps:
             steps = self._steps(x, routes)
             middle = Middle(steps.activate, steps.after_down)
-        rows, hidden = down.codes.shape[1], self.moe_config.hidden_dim_unpadded
+        rows, hidden = down.codes.shape[1], moe.hidden_dim_unpadded
         result = out if out.shape[1] == rows else out.new_empty((len(out), rows))
-        activation = self.moe_config.activation.value
-        call = ExpertsCall(x, routes, weights, gate_up, down, activation, launches, result)
+        call = ExpertsCall(
+            x, routes, weights, gate_up, down, moe.activation.value, launches, result
+        )
         run_experts(config.backend, call, workspace, middle)
         if result is not out:
             out[:, :hidden], out[:, hidden:] = result[:, :hidden], 0
@@ -155,15 +153,17 @@ class BlockFp8Experts(LoRAExpertsMixin, _Experts):
             weights = torch.ones_like(weights)
         if moe.use_fi_nvl_one_sided_kernels or moe.use_fi_nvl_two_sided_kernels:
             ids = ids.masked_fill(ids >= global_num_experts, -1)  # FlashInfer's mark of padding
-        share, step = top_k * (len(w1) / global_num_experts), self._chunk_tokens(tokens, top_k)
+        step = self._chunk_tokens(tokens, top_k)
         for rows in (slice(start, start + step) for start in range(0, tokens, step)):
             x = self._input(hidden_states[rows], None if a1q_scale is None else a1q_scale[rows])
             routes = Routes(ids[rows], len(w1), expert_map)
-            self._run(x, routes, weights[rows], output[rows], workspace2, share)
+            self._run(x, routes, weights[rows], output[rows], workspace2, len(routes.ids))
 
     def _chunk_tokens(self, tokens: int, top_k: int) -> int:
-        """vLLM's LoRA kernels know each token's adapter by its place in the whole batch."""
-        return max(1, tokens if self._lora_context else self.quant_config.chunk_routes // top_k)
+        if self._lora_context:  # vLLM finds a token's adapter by its place in the whole batch
+            return max(tokens, 1)
+        least = LEAST_GPU_CHUNK_TOKENS if current_platform.is_cuda_alike() else 1
+        return max(self.quant_config.chunk_routes // top_k, least)
 
     def _steps(self, x: Input, routes: Routes) -> ExpertSteps:
         if not self._lora_context:
@@ -192,16 +192,16 @@ class BlockFp8BatchedExperts(_Experts):
         self,
         output: Tensor,
         hidden_states: Tensor,
+        topk_weights: Tensor,
         a1q_scale: Tensor | None,
         workspace2: Tensor,
         expert_tokens_meta: Any,
         **_: Any,
     ) -> None:
         experts, capacity, _hidden = hidden_states.shape
-        counts = expert_tokens_meta.expert_num_tokens[:experts]
+        routes = Routes.masked(expert_tokens_meta.expert_num_tokens[:experts].int(), capacity)
         scales = None if a1q_scale is None else a1q_scale.flatten(0, 1)
         x = self._input(hidden_states.flatten(0, 1), scales)
-        own = torch.arange(experts, dtype=torch.int32, device=counts.device)[:, None]
-        ids = torch.where(torch.arange(capacity, device=counts.device) < counts[:, None], own, -1)
-        weights = torch.ones_like(ids.view(-1, 1), dtype=torch.float32)
-        self._run(x, Routes(ids.view(-1, 1), experts), weights, output.flatten(0, 1), workspace2, 1)
+        # Only the GPU knows the counts. Each rank is taken to have as many tokens as this one.
+        tokens = max(len(topk_weights), 1) * self.num_dispatchers
+        self._run(x, routes, topk_weights, output.flatten(0, 1), workspace2, tokens)

@@ -44,7 +44,14 @@ def test_the_kernel_and_layer_tests(sm, backend):
 def test_experts_as_a_modular_kernel(sm):
     """On triton and on cutlass. vLLM's kernels for the other activations come without PTX."""
     lacking = "limit or swigluoai or situ or relu2"
+    if sm >= 90:  # there its LoRA kernel builds a tensor map, which the simulator cannot do
+        lacking += " or lora"
     assert_tests_pass(sm, "tests/serving/test_modular_experts.py", "-k", f"not ({lacking})")
+
+
+@pytest.mark.long
+def test_speculative_decoding():
+    assert_tests_pass(90, "tests/serving/test_speculation.py")
 
 
 @pytest.mark.parametrize(

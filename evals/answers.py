@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import blockfp8
-from evals.drift import predict
 from evals.server import QUANTIZED, serve
 
 CACHE = Path(__file__).parents[1] / "build/gsm8k"
@@ -87,7 +86,7 @@ def ask(
         "answers": [sample["filtered_resps"][0] for sample in strict],
         "correct": {name: [bool(s["exact_match"]) for s in by_filter[name]] for name in FILTERS},
         "prompts": hashlib.sha256("".join(s["prompt_hash"] for s in strict).encode()).hexdigest(),
-        "predictions": predict(url, texts[:DRIFT_TEXTS]),
+        "texts": texts[:DRIFT_TEXTS],
     }
 
 

@@ -1,10 +1,7 @@
 import pytest
 
-from evals.drift import Prediction, measure_drift
 from evals.gsm8k import verdict
 from evals.scores import compare
-
-SAME = measure_drift([Prediction(-1, 0)], [Prediction(-1, 0)])
 
 
 def answers(won, lost, both=300, neither=600):
@@ -28,17 +25,12 @@ def test_the_statistics_are_scipys(won, lost):
     ("won", "lost", "status"), [(0, 0, 0), (90, 100, 0), (80, 110, 1), (110, 80, 0)]
 )
 def test_only_a_significant_loss_fails(won, lost, status):
-    assert verdict(compare(*answers(won, lost)), SAME) == status
+    assert verdict(compare(*answers(won, lost)), drift=0) == status
 
 
 def test_a_baseline_with_no_right_answer_proves_nothing():
-    assert verdict(compare([False] * 9, [False] * 9), SAME) == 1
+    assert verdict(compare([False] * 9, [False] * 9), drift=0) == 1
 
 
 def test_drift_fails_on_its_own():
-    drift = measure_drift(
-        [Prediction(-1, 5), Prediction(-3, 6)], [Prediction(-2, 5), Prediction(-2, 7)]
-    )
-    assert (drift.mean_logprob_drift, drift.top1_agreement) == (1, 0.5)
-    assert drift.perplexity == drift.baseline_perplexity == pytest.approx(7.389056)
-    assert verdict(compare(*answers(0, 0)), drift) == 1
+    assert [verdict(compare(*answers(0, 0)), drift) for drift in (0.29, 0.31)] == [0, 1]

@@ -1,9 +1,14 @@
 """The `blockfp8` command. A command's module, and so torch, is imported only when it is run."""
 
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
+
+from blockfp8._units import parse_size
+
+PICTURES = ".png", ".svg", ".pdf"
 
 app = typer.Typer(
     add_completion=False,
@@ -31,6 +36,34 @@ JsonFile = Annotated[
         callback=_in_a_folder,
     ),
 ]
+
+
+def _is_a_picture(file: Path | None) -> Path | None:
+    if file and file.suffix.lower() not in PICTURES:
+        raise typer.BadParameter(f"the name must end in one of {', '.join(PICTURES)}")
+    if file and not find_spec("matplotlib"):
+        raise typer.BadParameter("it needs matplotlib: pip install 'blockfp8[plot]'")
+    return _in_a_folder(file)
+
+
+PlotFile = Annotated[
+    Path | None,
+    typer.Option(
+        "--plot",
+        metavar="FILE",
+        help="Also draw a picture here: .png, .svg or .pdf.",
+        dir_okay=False,
+        writable=True,
+        callback=_is_a_picture,
+    ),
+]
+
+
+def _size(text: str) -> int:
+    try:
+        return parse_size(text)
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None
 
 
 def _print_version(is_asked: bool) -> None:
@@ -79,6 +112,67 @@ def inspect(
     from blockfp8.cli.inspect_command import run
 
     run(model, tp, as_json)
+
+
+@app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+def compare(
+    context: typer.Context,
+    model: Model,
+    baseline: Annotated[
+        str | None,
+        typer.Option(
+            metavar="SOURCE",
+            help="The model that it was made from.",
+            show_default="MODEL itself, unquantized",
+        ),
+    ] = None,
+    prompts: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE",
+            help="Plain text, JSONL or chat logs.",
+            show_default="a built-in text",
+            exists=True,
+            dir_okay=False,
+        ),
+    ] = None,
+    tokens: Annotated[int, typer.Option(min=32, help="Score no more tokens than this.")] = 16384,
+    max_kl: Annotated[
+        float, typer.Option(min=0, help="Exit with 1 past this mean KL divergence, in nats.")
+    ] = 0.1,
+    layers: Annotated[
+        bool, typer.Option("--layers", help="Rank the layers, and say which to keep finer.")
+    ] = False,
+    layer_tokens: Annotated[
+        int, typer.Option(min=32, help="With --layers, the tokens to rank them on.")
+    ] = 1024,
+    budget: Annotated[
+        int | None,
+        typer.Option(
+            metavar="SIZE",
+            parser=_size,
+            help="With --layers, the memory that the advice may add, such as 500MiB.",
+            show_default="a tenth of what all layers would",
+        ),
+    ] = None,
+    json_file: JsonFile = None,
+    plot_file: PlotFile = None,
+) -> None:
+    """Measure how far blockfp8 moves a model's predictions.
+
+    Other options are those of `vllm serve`, such as --tensor-parallel-size. The exit status is 1
+    past --max-kl, and 2 if nothing could be measured.
+    """
+    if model.startswith("-"):
+        raise typer.BadParameter(f"name it before {model}", param_hint="MODEL")
+    from blockfp8.cli.compare_command import Request, run
+
+    ranks_layers = layers or budget is not None or plot_file is not None
+    request = Request(
+        *(model, baseline, context.args, prompts, tokens, max_kl),
+        *(layer_tokens if ranks_layers else 0, budget),
+    )
+    raise typer.Exit(run(request, json_file, plot_file))
 
 
 @app.command()

@@ -1,4 +1,3 @@
-import signal
 from pathlib import Path
 
 import torch
@@ -13,6 +12,7 @@ from rich.progress import (
 from blockfp8._units import in_units
 from blockfp8.checkpoint.errors import CheckpointError
 from blockfp8.cli.output import errors_as_messages, plain_console, printable
+from blockfp8.cli.signals import treat_termination_as_interrupt
 from blockfp8.convert import Conversion
 from blockfp8.convert.target import Format, Request
 from blockfp8.formats.fp8 import TENSOR_BLOCK, WEIGHT_BLOCK
@@ -30,9 +30,7 @@ def run(
     ignore: list[str],
     keep_fp8: list[str],
 ) -> None:
-    for ending in signal.SIGTERM, signal.SIGHUP:  # clean up as after Ctrl-C
-        if signal.getsignal(ending) == signal.SIG_DFL:  # nohup has one ignored
-            signal.signal(ending, signal.default_int_handler)
+    treat_termination_as_interrupt()
     workers = min(MAX_WORKERS, torch.get_num_threads())
     torch.set_num_threads(torch.get_num_threads() // workers)
 

@@ -20,9 +20,9 @@ def printable(text: object) -> str:
 
 
 @contextmanager
-def errors_as_messages(*kinds: type[Exception]) -> Iterator[None]:
+def errors_as_messages(*kinds: type[Exception], status: int = 1) -> Iterator[None]:
     try:
         yield
     except kinds as error:
         plain_console(stderr=True).print(f"error: {printable(error)}")
-        raise typer.Exit(1) from None
+        raise typer.Exit(status) from None

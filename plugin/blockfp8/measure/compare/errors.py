@@ -1,0 +1,2 @@
+class CompareError(RuntimeError):
+    """A comparison that cannot be made. The message names the cause."""

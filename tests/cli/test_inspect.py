@@ -67,8 +67,43 @@ def test_the_report_for_people(folder):
     assert "Scheme fp8: e4m3 weights, 128x128 blocks, 1x128 activations" in lines
     assert "model.layers.1.mlp.up_proj F32 unquantized 1 0.3 MiB" in lines
     assert "model.layers.*.self_attn.q_proj F8_E4M3 FP8, 128x128 blocks 2 0.1 MiB" in lines
-    assert [line.split()[0] for line in lines[-3:]] == ["rank", "0", "1"]
+    assert [line.split()[0] for line in lines[-7:-4]] == ["rank", "0", "1"]
     assert "4 attention heads" in refusal(folder, "--tp", 3)
+
+
+def test_the_smallest_layout_fits_and_none_before_it_does(folder):
+    edit_config(folder, max_position_embeddings=3 << 20)  # 2 KiB a token, so 6 GiB a request
+    small = "--gpu-memory", "5GiB"
+    fitting = [report(folder, *small, "--tp", tp) for tp in (1, 2, 4)]
+    assert [each["request_bytes"] for each in fitting] == [6 << 30, 3 << 30, 3 << 29]
+    assert [each["fits"] for each in fitting] == [False, False, True]
+    assert fitting[0]["command"].endswith(" --quantization blockfp8 --tensor-parallel-size 4")
+    found = fitting[2]
+    free = 0.92 * (5 << 30) - found["workspace"] - found["ranks"][0]["weight_memory"]
+    assert (
+        found["kv_tokens"] == found["smallest"]["kv_tokens"] == pytest.approx(free / 512, rel=1e-3)
+    )
+
+    shorter = inspect(folder, *small, "--kv-cache-dtype", "fp8", "--max-model-len", 2 << 20).stdout
+    assert shorter.endswith(f"blockfp8 --kv-cache-dtype fp8 --max-model-len {2 << 20}\n")
+    staged = report(folder, "--gpu-memory", "3.3GiB")["command"]
+    assert staged.endswith("--tensor-parallel-size 4 --pipeline-parallel-size 2")
+    assert "no layout fits" in inspect(folder, "--gpu-memory", "2GB").stdout
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (("--pp", 3), "2 layers are too few"),
+        (("--ep",), "needs a model with experts"),
+        (("--gpu-memory", 80), "no size with a unit"),
+        (("--kv-cache-dtype", "int3"), "'int3' is not one of"),
+        (("--tp", 1024, "--dp", 2), "over 1024 GPUs"),
+    ],
+)
+def test_a_layout_that_cannot_be_is_named(folder, options, message):
+    result = inspect(folder, *options)
+    assert result.exit_code and message in result.stderr
 
 
 @pytest.mark.parametrize(

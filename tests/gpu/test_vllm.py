@@ -32,8 +32,10 @@ def test_its_fused_moe_as_bench_calls_it(tokens):
     gate, _, down = stacks(8, 256, 128, GPU)
     x, ids, routing = batch(tokens, 256, 2, 8, BF16, GPU)
     ids = ids.clamp(min=0).int()
-    [call] = vllm_peers.fused_moe(gate, down, x, [ids], routing)
-    expected = want([gate, gate, down], x, ids, routing)
+    gate_up = blockfp8.FP8Tensor(gate.values[0].repeat(2, 1), gate.scales[0].repeat(2, 1))
+    layer = vllm_peers.fused_moe(gate_up, blockfp8.FP8Tensor(down.values[0], down.scales[0]), 8)
+    call = layer(x, ids, routing)
+    expected = want([gate, gate, down], x, torch.zeros_like(ids), routing)  # all are the first
     # It also rounds the gated product to bfloat16, which moves some of down's inputs by a code.
     assert oracle.error(call(), expected) <= 0.03
 

@@ -9,6 +9,7 @@ from blockfp8.convert import Conversion
 from blockfp8.convert.readers import READ_EXPERT_BY_EXPERT, READ_ONLY_AS_STACKS
 from blockfp8.convert.target import Request
 from blockfp8.measure.inspection import inspect_model
+from blockfp8.measure.sharding import Layout
 from tests import oracle
 from tests.checkpoint.forms import (
     FORMS,
@@ -239,6 +240,6 @@ def test_inspect_foresees_each_ranks_memory(tmp_path, monkeypatch, kind, form):
     ranks = 2 if kind == "deepseek_v3" else 1
     moe_model(kind, intermediate_size=320).save_pretrained(tmp_path)
     quantize_folder(tmp_path, FORMS[form])
-    foreseen = [rank.total for rank in inspect_model(str(tmp_path), ranks).ranks]
+    foreseen = [rank.total for rank in inspect_model(str(tmp_path), Layout(ranks)).fit.ranks]
     with ours(tmp_path, tensor_parallel_size=ranks) as llm:
         assert llm.apply_model(weight_bytes) == pytest.approx(foreseen, rel=1e-3)

@@ -199,7 +199,7 @@ def test_a_classifier_is_quantized_as_inspect_says(tmp_path, configure):
         for name in quantized_modules(model)
         for part in model.get_submodule(name).quant_method.parts
     }
-    planned = [each for each in inspect_model(str(tmp_path), 1).layers if "FP8" in each.served]
+    planned = [each for each in inspect_model(str(tmp_path)).layers if "FP8" in each.served]
     assert served == {module for each in planned for module in each.modules} != set()
 
 

@@ -7,6 +7,7 @@ from blockfp8 import quantize_q3k
 from blockfp8.convert import Conversion
 from blockfp8.convert.target import Request
 from blockfp8.measure.inspection import inspect_model
+from blockfp8.measure.sharding import Layout
 from tests import oracle
 from tests.checkpoint.forms import Form, edit_config, is_projection, read_tensors
 from tests.serving.models import dequantized_model, moe_model, random_model, simulate
@@ -58,7 +59,7 @@ def test_deepseek_on_two_ranks_that_cut_its_blocks(tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_ALLOW_INSECURE_SERIALIZATION", "1")  # for apply_model
     sizes = {"hidden_size": 256, "moe_intermediate_size": 768, "n_shared_experts": 1}
     save_version_1(moe_model("deepseek_v3", **sizes, kv_lora_rank=256), tmp_path)
-    foreseen = [rank.total for rank in inspect_model(str(tmp_path), 2).ranks]
+    foreseen = [rank.total for rank in inspect_model(str(tmp_path), Layout(2)).fit.ranks]
     with ours(tmp_path, tensor_parallel_size=2) as llm:
         assert_same_model(llm, reference_model(tmp_path))
         assert llm.apply_model(weight_bytes) == pytest.approx(foreseen, rel=1e-3)

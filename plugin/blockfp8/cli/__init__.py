@@ -9,6 +9,7 @@ import typer
 from blockfp8._units import parse_size
 
 PICTURES = ".png", ".svg", ".pdf"
+MAX_GPUS = 1024
 
 app = typer.Typer(
     add_completion=False,
@@ -91,27 +92,62 @@ def verify(json_file: JsonFile = None) -> None:
     raise typer.Exit(run(json_file))
 
 
+MODEL_HELP = "A folder, or a model's id on the Hugging Face Hub."
+Model = Annotated[str, typer.Argument(help=MODEL_HELP)]
+TensorParallel = Annotated[int, typer.Option(min=1, max=MAX_GPUS, help="The tensor-parallel size.")]
+
+
 @app.command()
-def bench(json_file: JsonFile = None) -> None:
+def bench(
+    model: Annotated[str | None, typer.Argument(help=f"{MODEL_HELP} Times its layers.")] = None,
+    tp: TensorParallel = 1,
+    json_file: JsonFile = None,
+    plot_file: PlotFile = None,
+) -> None:
     """Time the kernels beside their peers, on the GPU if there is one."""
+    if model is not None:
+        from blockfp8.cli import bench_model_command
+
+        raise typer.Exit(bench_model_command.run(model, tp, json_file, plot_file))
+    if tp > 1:
+        raise typer.BadParameter("it needs a MODEL", param_hint="--tp")
     from blockfp8.cli.bench_command import run
 
-    raise typer.Exit(run(json_file))
-
-
-Model = Annotated[str, typer.Argument(help="A folder, or a model's id on the Hugging Face Hub.")]
+    raise typer.Exit(run(json_file, plot_file))
 
 
 @app.command()
 def inspect(
     model: Model,
-    tp: Annotated[int, typer.Option(min=1, max=1024, help="The tensor-parallel size.")] = 1,
+    tp: TensorParallel = 1,
+    pp: Annotated[int, typer.Option(min=1, max=MAX_GPUS, help="The pipeline-parallel size.")] = 1,
+    dp: Annotated[int, typer.Option(min=1, max=MAX_GPUS, help="The data-parallel size.")] = 1,
+    ep: Annotated[bool, typer.Option("--ep", help="With expert parallelism.")] = False,
+    gpu_memory: Annotated[
+        int | None,
+        typer.Option(
+            metavar="SIZE",
+            parser=_size,
+            help="Of each GPU, such as 80GB.",
+            show_default="this machine's GPU",
+        ),
+    ] = None,
+    kv_cache_dtype: Annotated[
+        Literal["auto", "bfloat16", "float16", "fp8", "fp8_e4m3", "fp8_e5m2"],
+        typer.Option(help="As for `vllm serve`."),
+    ] = "auto",
+    max_model_len: Annotated[
+        int | None,
+        typer.Option(min=1, help="The longest request, in tokens.", show_default="the model's"),
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
 ) -> None:
-    """Show how a checkpoint would be served, without loading it."""
-    from blockfp8.cli.inspect_command import run
+    """Show how a checkpoint would be served and what it fits."""
+    if tp * pp * dp > MAX_GPUS:
+        raise typer.BadParameter(f"--tp, --pp and --dp make over {MAX_GPUS} GPUs")
+    from blockfp8.cli.inspect_command import Layout, run
 
-    run(model, tp, as_json)
+    run(model, Layout(tp, pp, dp, ep), gpu_memory, kv_cache_dtype, max_model_len, as_json)
 
 
 @app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
@@ -151,7 +187,7 @@ def compare(
         typer.Option(
             metavar="SIZE",
             parser=_size,
-            help="With --layers, the memory that the advice may add, such as 500MiB.",
+            help="The memory that the advice may add, such as 500MiB.",
             show_default="a tenth of what all layers would",
         ),
     ] = None,
@@ -160,11 +196,13 @@ def compare(
 ) -> None:
     """Measure how far blockfp8 moves a model's predictions.
 
-    Other options are those of `vllm serve`, such as --tensor-parallel-size. The exit status is 1
-    past --max-kl, and 2 if nothing could be measured.
+    --budget and --plot imply --layers. Other options are those of `vllm serve`, such as
+    --tensor-parallel-size. The exit status is 1 past --max-kl, and 2 after an error.
     """
     if model.startswith("-"):
         raise typer.BadParameter(f"name it before {model}", param_hint="MODEL")
+    if prompts and json_file and json_file.exists() and json_file.samefile(prompts):
+        raise typer.BadParameter("it would write over the prompts", param_hint="--json")
     from blockfp8.cli.compare_command import Request, run
 
     ranks_layers = layers or budget is not None or plot_file is not None

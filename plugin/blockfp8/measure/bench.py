@@ -9,7 +9,9 @@ from typing import NamedTuple
 import torch
 
 from blockfp8.backends.base import Backend
-from blockfp8.backends.variants import Gemm, Launch, Work
+from blockfp8.backends.variants import Gemm, Launch, Operands, Work
+from blockfp8.formats import ACTIVATIONS, ENCODINGS, Quantized, fp8
+from blockfp8.formats.base import Encoding
 from blockfp8.measure.ceiling import Ceiling
 from blockfp8.measure.timing import Call, Effort, Sampler, interleaved_medians, sampler
 from blockfp8.ops.choice import Chooser
@@ -20,6 +22,20 @@ PEER_SETUP_SECONDS = 90  # DeepGEMM runs nvcc for nearly every shape and batch
 
 # Makes a call for every copy of the weights. Whatever it raises is a line in the report.
 Candidate = Callable[[], Sequence[Call]]
+
+
+class Formats(NamedTuple):
+    """A GEMM's operands by their names, which is how they can go to another process."""
+
+    weight: str = fp8.BLOCKWISE.name
+    activations: str = fp8.E4M3.name
+
+    @property
+    def operands(self) -> Operands:
+        return Operands(ENCODINGS[self.weight], ACTIVATIONS[self.activations], torch.bfloat16)
+
+
+USUAL_FORMATS = Formats()
 
 
 class BackendCandidates(NamedTuple):
@@ -64,6 +80,17 @@ class Measurement:
     failures: dict[str, str]  # candidates that could not run
 
 
+class Point(NamedTuple):
+    """For a picture: our time and the others' for one count of tokens."""
+
+    panel: str
+    tokens: int
+    backend: str
+    seconds: float
+    peer_seconds: dict[str, float]
+    roofline_seconds: float
+
+
 def backends_to_time(device: torch.device) -> list[Backend]:
     """Also those that fail their check, whose other variants may be sound."""
     return [
@@ -72,6 +99,22 @@ def backends_to_time(device: torch.device) -> list[Backend]:
         if backend.name != "reference" and backend.is_for(device)
         if not (backend.unsupported(device) or backend.load())
     ]
+
+
+def backends_taking(device: torch.device, work: Work, *operands: Operands) -> list[Backend]:
+    def takes(backend: Backend, each: Operands) -> bool:
+        return any(v.work & work and v.takes(each) for v in backend.variants(device))
+
+    return [b for b in backends_to_time(device) if all(takes(b, each) for each in operands)]
+
+
+def random_weight(shape: tuple[int, int], encoding: Encoding, device: torch.device) -> Quantized:
+    """FP8 is rounded from normal values as a model's is, since a GPU's clock depends on them."""
+    format, block = encoding
+    if format is fp8.FORMAT:
+        return fp8.quantize(torch.randn(shape, device=device) / shape[1] ** 0.5, block, pow2=False)
+    whole_blocks = shape[0], shape[1] + -shape[1] % format.columns
+    return format.random(whole_blocks, block, shape[1] ** -0.5, device)
 
 
 def launches_to_time(

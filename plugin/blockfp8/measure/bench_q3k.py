@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 import torch
 
-from blockfp8.backends.base import Backend, Packed
-from blockfp8.formats import Quantized, q3k
+from blockfp8.backends.variants import Operands, Work
+from blockfp8.formats import q3k
 from blockfp8.formats.fp8 import WEIGHT_BLOCK, quantize
-from blockfp8.measure.bench import Peer, Problem, backends_to_time
-from blockfp8.measure.bench_linear import linear_candidates
+from blockfp8.measure.bench import Peer, Problem, backends_taking, backends_to_time
+from blockfp8.measure.bench_linear import linear_candidates, rotation
 from blockfp8.measure.timing import Effort
+from blockfp8.ops.selection import USUAL_OPERANDS
 
 
 class Q3KWorkload(NamedTuple):
@@ -26,19 +27,15 @@ class Q3KWorkload(NamedTuple):
     def problems(self, device: torch.device, effort: Effort) -> Iterator[Problem]:
         features, depth, token_counts = self
 
-        def copies(backend: Backend, weight: Quantized) -> list[Packed]:
-            codes, scales, encoding = backend.pack(weight)
-            return [Packed(each, scales.clone(), encoding) for each in effort.copies(codes)]
-
-        backends = backends_to_time(device)
+        operands = Operands(q3k.ENCODING, q3k.INT8, torch.bfloat16)
         weight = q3k.FORMAT.random((features, depth), q3k.BLOCK, 1, device)
         ours = {
-            backend: copies(backend, weight)
-            for backend in backends
-            if any(q3k.ENCODING in variant.weights for variant in backend.variants(device))
+            backend: rotation(backend.pack(weight), effort)
+            for backend in backends_taking(device, Work.LINEAR, operands)
         }
+        best = backends_to_time(device)[0]
         reals = torch.randn(features, depth, device=device)
-        fp8 = copies(backends[0], quantize(reals, WEIGHT_BLOCK, pow2=False))
+        fp8 = rotation(best.pack(quantize(reals, WEIGHT_BLOCK, pow2=False)), effort)
         buffers = effort.copies(torch.randn(weight.blocks.nbytes // 4, device=device))
         for tokens in token_counts:
             x = torch.randn(tokens, depth, device=device, dtype=torch.bfloat16)
@@ -47,9 +44,9 @@ class Q3KWorkload(NamedTuple):
                 tokens,
                 operations=2 * tokens * features * depth,
                 moved_bytes=weight.blocks.nbytes + 2 * tokens * (features + depth),
-                ours={b.name: linear_candidates(b, each, x) for b, each in ours.items()},
+                ours={b.name: linear_candidates(b, w, x, operands) for b, w in ours.items()},
                 peers={
-                    "our fp8": Peer(linear_candidates(backends[0], fp8, x).whole),
+                    "our fp8": Peer(linear_candidates(best, fp8, x, USUAL_OPERANDS).whole),
                     "torch.sum": Peer(lambda: [partial(torch.sum, each) for each in buffers]),
                 },
             )

@@ -9,16 +9,21 @@ import torch
 
 from blockfp8.backends.base import Backend
 from blockfp8.backends.variants import Work
-from blockfp8.checkpoint.choice import choose_weights
 from blockfp8.checkpoint.files import Folder
-from blockfp8.checkpoint.model import read_checkpoint, read_description
 from blockfp8.checkpoint.scheme import Scheme
-from blockfp8.checkpoint.servable import check_servable
 from blockfp8.formats import BLOCK_NAMES
 from blockfp8.formats.base import Encoding
 from blockfp8.formats.fp8 import BLOCKWISE
-from blockfp8.measure.memory import Footprint, rank_footprints
+from blockfp8.measure.fit import Fit, Fitter
+from blockfp8.measure.kv_cache import CacheDtype
+from blockfp8.measure.memory import WeightSizer
+from blockfp8.measure.served import open_servable, served_weights
+from blockfp8.measure.sharding import Layout, Sharding
 from blockfp8.ops.selection import foresee, local_devices
+
+ONE_GPU = Layout()
+LENGTH_KEYS = "max_position_embeddings", "n_positions", "max_seq_len", "model_max_length"
+USUAL_LENGTH = 2048  # as in vLLM, where the config has none
 
 
 @dataclass
@@ -37,17 +42,24 @@ class Inspection:
     scheme: Scheme | None
     size: int
     layers: list[Layers]
-    ranks: list[Footprint]
     backends: list[str]
     scales_checked: bool
+    gpu_memory: int | None
+    max_model_len: int
+    fit: Fit  # of the layout that was asked about
+    smallest: Fit | None
 
 
-def inspect_model(model: str, ranks: int) -> Inspection:
-    checkpoint = read_checkpoint(*read_description(model))
-    weights, config = list(checkpoint.weights.values()), checkpoint.config
-    check_servable(weights, config)
-    at_load = set() if checkpoint.scheme else {weight.name for weight in choose_weights(checkpoint)}
-    weights = [w._replace(encoding=BLOCKWISE) if w.name in at_load else w for w in weights]
+def inspect_model(
+    model: str,
+    layout: Layout = ONE_GPU,
+    gpu_memory: int | None = None,
+    kv_cache_dtype: CacheDtype = "auto",
+    max_model_len: int | None = None,
+) -> Inspection:
+    """The memory is by default that of this machine's GPU, and the length the model's own."""
+    checkpoint = open_servable(model)
+    weights, config = served_weights(checkpoint), checkpoint.config
     is_half = (config.text.get("dtype") or config.text.get("torch_dtype")) == "float16"
     dtype, device = torch.float16 if is_half else torch.bfloat16, local_devices()[0]
 
@@ -63,15 +75,23 @@ def inspect_model(model: str, ranks: int) -> Inspection:
         pattern = re.sub(r"(?<=\.)\d+(?=\.|$)", "*", weight.module)
         sizes[pattern, weight.header.dtype, served][weight.module] += weight.header.size
     encodings = {weight.encoding for weight in weights if weight.encoding} or {BLOCKWISE}
+
+    if not gpu_memory and device.type == "cuda":
+        gpu_memory = torch.cuda.get_device_properties(device).total_memory
+    length = max_model_len or config.count(*LENGTH_KEYS) or USUAL_LENGTH
+    sharding = Sharding(checkpoint)
+    sizer = WeightSizer(sharding, lambda encoding: backend(encoding).row_multiple(device))
+    fitter = Fitter(sharding, sizer, gpu_memory, kv_cache_dtype, length)
     return Inspection(
         checkpoint.scheme,
         checkpoint.size,
         layers=[Layers(*key, list(each), sum(each.values())) for key, each in sizes.items()],
-        ranks=rank_footprints(
-            checkpoint, weights, ranks, lambda e: backend(e).row_multiple(device)
-        ),
         backends=sorted({backend(encoding).name for encoding in encodings}),
         scales_checked=isinstance(checkpoint.files, Folder),
+        gpu_memory=gpu_memory,
+        max_model_len=length,
+        fit=fitter.fit(layout),
+        smallest=fitter.smallest(),
     )
 
 

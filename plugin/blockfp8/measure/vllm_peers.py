@@ -72,20 +72,24 @@ def marlin(weight: FP8Tensor, effort: Effort) -> Callable[[Tensor], list[Call]]:
     return lambda x: [partial(multiply, x, copy) for copy in weights]
 
 
-def fused_moe(
-    gate: FP8Tensor, down: FP8Tensor, x: Tensor, routings: list[Tensor], weights: Tensor
-) -> list[Call]:
+def fused_moe(gate_up: FP8Tensor, down: FP8Tensor, experts: int) -> Callable[..., Call]:
     """Its Triton kernels, which it uses for block FP8 on Hopper without expert parallelism."""
     from vllm.model_executor.layers.fused_moe.config import fp8_w8a8_moe_quant_config
     from vllm.model_executor.layers.fused_moe.fused_moe import fused_experts
 
-    stacks = gate.values.repeat(1, 2, 1), down.values.contiguous()
-    config = fp8_w8a8_moe_quant_config(
-        gate.scales.repeat(1, 2, 1), down.scales.contiguous(), block_shape=list(WEIGHT_BLOCK)
-    )
-    return [
-        partial(fused_experts, x, *stacks, weights, ids, quant_config=config) for ids in routings
-    ]
+    stacks = [each.values.repeat(experts, 1, 1) for each in (gate_up, down)]
+    scales = (each.scales.repeat(experts, 1, 1) for each in (gate_up, down))
+    config = fp8_w8a8_moe_quant_config(*scales, block_shape=list(WEIGHT_BLOCK))
+    run = partial(fused_experts, quant_config=config)
+    return lambda x, ids, weights: partial(run, x, *stacks, weights, ids)
+
+
+def unquantized_moe(gate_up: FP8Tensor, down: FP8Tensor, experts: int) -> Callable[..., Call]:
+    """The same kernels, on bfloat16 weights."""
+    from vllm.model_executor.layers.fused_moe.fused_moe import fused_experts
+
+    stacks = [each.dequantize().bfloat16().repeat(experts, 1, 1) for each in (gate_up, down)]
+    return lambda x, ids, weights: partial(fused_experts, x, *stacks, weights, ids)
 
 
 def _quantize(x: Tensor, **options: bool) -> tuple[Tensor, Tensor]:

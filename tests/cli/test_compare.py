@@ -84,10 +84,12 @@ def test_the_report_agrees_with_transformers(tmp_path, layout):
     printed = compare(
         *(folder, "--prompts", tmp_path / "chats.jsonl", "--dtype", "float32", *layout),
         *("--budget", "0.2MiB", "--json", tmp_path / "out.json", "--plot", tmp_path / "out.svg"),
-        *("--max-kl", 1, "--additional-config", '{"blockfp8": {"backend": "cpu"}}'),
+        *("--max-kl", 1e-4, "--additional-config", '{"blockfp8": {"backend": "cpu"}}'),
+        exit_code=1,
     )
     report = json.loads((tmp_path / "out.json").read_text())
     found, (exact, targets) = report["divergence"], logprobs(model, texts)
+    assert not report["passed"] and "FAILED" in printed.stdout
     assert found["tokens"] == len(targets)
     perplexity = float(torch.nn.functional.nll_loss(exact, targets).exp())
     assert found["baseline_perplexity"]["value"] == pytest.approx(perplexity, rel=1e-3)
@@ -106,6 +108,7 @@ def test_the_report_agrees_with_transformers(tmp_path, layout):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_misplaced_scales_fail_against_a_dequantized_baseline(tmp_path):
     for name in "sound", "faulty":
         convert(MODEL, tmp_path / name, "fp8")

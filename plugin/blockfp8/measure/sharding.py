@@ -239,7 +239,7 @@ class Sharding:
 
 
 def _encoding(weights: list[Weight]) -> Encoding | None:
-    return joint_encoding(weights) if weights[0].encoding else None
+    return joint_encoding(weights) if any(weight.encoding for weight in weights) else None
 
 
 def _share(rank: Rank, size: int, ways: int) -> tuple[int, int]:

@@ -11,7 +11,9 @@ from vllm.model_executor.layers.linear import LinearBase
 
 from blockfp8.formats import FORMATS, Quantized, q3k
 from blockfp8.formats.base import Block, Encoding
-from blockfp8.ops import Experts, Linear, quantize, quantize_q3k
+from blockfp8.ops.experts import Experts
+from blockfp8.ops.linear import Linear
+from blockfp8.ops.quantization import quantize, quantize_q3k
 
 
 class ProbingWorker:

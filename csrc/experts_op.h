@@ -16,15 +16,16 @@ inline Activation activation_named(const std::string& name) {
 }
 
 inline Projection check_projection(const char* name, const Tensor& weight, const Tensor& scales,
-                                   const Tensor& x, int64_t feature_multiple) {
+                                   const Tensor& x, int64_t feature_multiple,
+                                   ScalarType scale_type = ScalarType::Float) {
   check_tensor(name, weight, 3, ScalarType::Byte, x);
-  check_tensor(name, scales, 3, ScalarType::Float, x);
+  check_tensor(name, scales, 3, scale_type, x);
   const int64_t features = weight.size(1), depth = weight.size(2);
   STD_TORCH_CHECK(weight.numel() > 0 && depth % kGroup == 0 && features % feature_multiple == 0 &&
                       scales.size(0) == weight.size(0),
                   name, " is not packed for this backend");
   return {weight.const_data_ptr<uint8_t>(),
-          scales.const_data_ptr<float>(),
+          static_cast<const float*>(scales.const_data_ptr()),
           features,
           depth / kGroup,
           scales.size(1),

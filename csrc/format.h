@@ -13,7 +13,8 @@
 
 namespace blockfp8 {
 
-constexpr int kGroup = 128;  // columns that share a scale
+constexpr int kGroup = 128;   // columns that share a scale
+constexpr int kMxGroup = 32;  // in MXFP8, whose four e8m0 scales for a group make one word
 constexpr float kMaxValue = 448.0f;
 constexpr float kMinAmax = 1e-10f;
 

@@ -52,12 +52,12 @@ inline QuantizeProblem check_quantize(const Tensor& x, int64_t lead, bool pow2) 
           nullptr};
 }
 
-inline Activations allocate_result(QuantizeProblem& problem, const Tensor& x) {
-  Activations result{
-      empty_beside(x, {problem.tokens, problem.groups * kGroup}, ScalarType::Byte),
-      empty_beside(x, {problem.groups, scale_pitch(problem.tokens)}, ScalarType::Float)};
+inline Activations allocate_result(QuantizeProblem& problem, const Tensor& x,
+                                   ScalarType scale_type = ScalarType::Float) {
+  Activations result{empty_beside(x, {problem.tokens, problem.groups * kGroup}, ScalarType::Byte),
+                     empty_beside(x, {problem.groups, scale_pitch(problem.tokens)}, scale_type)};
   problem.codes = result.codes.mutable_data_ptr<uint8_t>();
-  problem.scales = result.scales.mutable_data_ptr<float>();
+  problem.scales = static_cast<float*>(result.scales.mutable_data_ptr());
   return result;
 }
 
@@ -74,20 +74,27 @@ inline int64_t check_activations(const Activations& input) {
 
 // A weight for an `input` of so many groups. The backend pads its rows to `feature_multiple`.
 inline Projection check_weight(const Tensor& weight, const Tensor& scales, const Tensor& input,
-                               int64_t groups, int64_t feature_multiple) {
+                               int64_t groups, int64_t feature_multiple,
+                               ScalarType scale_type = ScalarType::Float) {
   check_tensor("weight", weight, 2, ScalarType::Byte, input);
-  check_tensor("weight_scales", scales, 2, ScalarType::Float, input);
+  check_tensor("weight_scales", scales, 2, scale_type, input);
   const int64_t features = weight.size(0), depth = weight.size(1);
   STD_TORCH_CHECK(depth > 0 && features % feature_multiple == 0, "a weight of ", features, " x ",
                   depth, " is not packed for this backend");
   STD_TORCH_CHECK(depth == groups * kGroup, "the input is padded to ", groups * kGroup,
                   " columns, the weight to ", depth);
   return {weight.const_data_ptr<uint8_t>(),
-          scales.const_data_ptr<float>(),
+          static_cast<const float*>(scales.const_data_ptr()),
           features,
           groups,
           scales.size(0),
           scales.size(1)};
+}
+
+inline void check_exponents(const Projection& weight) {
+  STD_TORCH_CHECK(weight.scale_rows == weight.groups && weight.scale_columns == weight.features,
+                  "an MXFP8 weight's scales must be ", weight.groups, " x ", weight.features,
+                  " words");
 }
 
 }  // namespace blockfp8

@@ -7,7 +7,9 @@ namespace blockfp8 {
 
 struct Projection {
   const uint8_t* weight;  // [experts, features, groups * kGroup]
-  const float* scales;    // [experts, scale_rows, scale_columns]
+  // [experts, scale_rows, scale_columns]. MXFP8's are words of exponents, [experts, groups,
+  // features].
+  const float* scales;
   int64_t features, groups, scale_rows, scale_columns;
 
   BLOCKFP8_HOST_DEVICE int64_t depth() const { return groups * kGroup; }

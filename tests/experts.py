@@ -15,6 +15,16 @@ def stacks(experts, hidden, width, device="cpu", block=(128, 128), pow2=False):
     ]
 
 
+def mx_stacks(experts, hidden, width, device="cpu"):
+    return [
+        blockfp8.quantize_mxfp8(
+            oracle.uneven_spans(experts * rows, columns).view(experts, rows, columns).to(device)
+            / 16
+        )
+        for rows, columns in [(width, hidden), (width, hidden), (hidden, width)]
+    ]
+
+
 def batch(tokens, hidden, top_k, experts, dtype=torch.float32, device="cpu"):
     ids = torch.randint(-1, experts, (tokens, top_k))
     return [

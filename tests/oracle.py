@@ -13,6 +13,7 @@ MAGNITUDES = np.array(
 )
 TOLERANCE = {torch.bfloat16: 6e-3, torch.float16: 1e-3, torch.float32: 1e-5}
 FP8_TENSOR_CORE_TOLERANCE = 1e-2
+MX = {"pow2": True, "span": 32}  # how MXFP8's activations are rounded
 
 
 def encode(values):
@@ -52,8 +53,10 @@ def quantize(x, block, pow2=False):
 def dequantize(codes, scales, block):
     """In float64."""
     real = decode(codes.cpu().view(torch.uint8).numpy())
-    numbers = _block_numbers(real.shape, block)
-    return torch.from_numpy(real * scales.cpu().double().numpy()[np.ix_(*numbers)])
+    numbers, factors = _block_numbers(real.shape, block), scales.cpu().double().numpy()
+    if scales.dtype == torch.uint8:  # e8m0
+        factors = 2 ** (factors - 127)
+    return torch.from_numpy(real * factors[np.ix_(*numbers)])
 
 
 def rounded(x, block, pow2=False):
@@ -73,13 +76,13 @@ def rounded_int8(x):
     return torch.from_numpy(np.rint(groups / scales).astype(np.float64) * scales).view(x.shape)
 
 
-def rounded_input(x, is_q3k, pow2):
-    return rounded_int8(x) if is_q3k else rounded(x, (1, 128), pow2)
+def rounded_input(x, is_q3k, pow2, span=128):
+    return rounded_int8(x) if is_q3k else rounded(x, (1, span), pow2)
 
 
-def linear(x, weight, pow2=False, lead=0):
+def linear(x, weight, pow2=False, lead=0, span=128):
     """`x` starts `lead` columns into the FP8Tensor `weight`."""
-    activations = rounded(torch.nn.functional.pad(x, (lead, 0)), (1, 128), pow2)
+    activations = rounded(torch.nn.functional.pad(x, (lead, 0)), (1, span), pow2)
     return activations @ dequantize(weight.values, weight.scales, weight.block).T
 
 
@@ -101,6 +104,12 @@ def uneven(rows, columns, dtype=torch.float32):
     row_sizes = 4 ** torch.rand(rows, 1) * 4 ** (torch.arange(rows)[:, None] // 128 % 3)
     column_sizes = 3.0 ** (torch.arange(columns) // 128 % 3)
     return (torch.randn(rows, columns) * row_sizes * column_sizes / 16).to(dtype)
+
+
+def uneven_spans(rows, columns, dtype=torch.float32):
+    """The size also changes with each 32 values of a row, at random."""
+    sizes = 2 ** (4 * torch.rand(rows, columns // 32 + 1) - 3)
+    return (uneven(rows, columns) * sizes.repeat_interleave(32, 1)[:, :columns]).to(dtype)
 
 
 def every_finite_bfloat16():
@@ -130,6 +139,7 @@ def experts(
     pow2=False,
     q3k=(False, False),
     weight_only=False,
+    span=128,
 ):
     """One route at a time. Each stack is a sequence of dequantized matrices.
 
@@ -138,7 +148,7 @@ def experts(
     x, ids, weights = x.cpu(), ids.cpu(), weights.cpu()
 
     def product(row, matrix, is_q3k=q3k[0]):
-        inputs = row.to(x.dtype).double() if weight_only else rounded_input(row, is_q3k, pow2)
+        inputs = row.to(x.dtype).double() if weight_only else rounded_input(row, is_q3k, pow2, span)
         return (inputs @ matrix.cpu().double().T).to(x.dtype).double()
 
     total = torch.zeros(x.shape, dtype=torch.float64)

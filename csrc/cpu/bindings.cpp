@@ -54,28 +54,26 @@ void check_scales(const Projection& weight) {
                   "scales of ", rows, " x ", columns, " do not fit the weight");
 }
 
-Projection check_operand(const Tensor& weight, const Tensor& scales, const Tensor& input,
-                         int64_t groups) {
-  const Projection projection = check_weight(weight, scales, input, groups, kPanel);
-  check_scales(projection);
-  return projection;
-}
-
 // A weight's format and its activations', by the names that plugin/blockfp8/formats gives them.
 struct Formats {
-  bool is_q3k, is_weight_only, pow2;
+  bool is_q3k, is_mx, is_weight_only, pow2;
 
   Formats(std::string_view weight, std::string_view activations)
       : is_q3k(weight == "Q3_K"),
+        is_mx(weight == "MXFP8"),
         is_weight_only(activations == "unquantized"),
         pow2(activations == "e4m3-pow2") {
-    const bool is_fp8 = weight == "FP8" && (activations == "e4m3" || pow2 || is_weight_only);
-    STD_TORCH_CHECK(is_q3k ? activations == "int8" : is_fp8, "no kernel multiplies ", weight,
-                    " by ", activations, " activations");
+    const bool fits_fp8 = weight == "FP8" && (activations == "e4m3" || pow2 || is_weight_only);
+    const bool fits_mx = is_mx && (activations == "mxfp8" || is_weight_only);
+    STD_TORCH_CHECK(is_q3k ? activations == "int8" : fits_fp8 || fits_mx, "no kernel multiplies ",
+                    weight, " by ", activations, " activations");
   }
 
-  Weight of_fp8(const Projection& weight) const {
-    return is_weight_only ? Weight(WeightOnly{weight}) : Weight(weight);
+  ScalarType scale_type() const { return is_mx ? ScalarType::Int : ScalarType::Float; }
+
+  Weight of_e4m3(const Projection& weight) const {
+    is_mx ? check_exponents(weight) : check_scales(weight);
+    return E4m3Weight{weight, is_mx, is_weight_only};
   }
 
   // Unquantized activations need kernels whose operands hold every value of x's dtype.
@@ -101,7 +99,8 @@ q3k::Projection check_q3k(const Tensor& codes, const Tensor& scales, int axes, c
 Weight check_matrix(const Tensor& codes, const Tensor& scales, Formats formats, const Tensor& x,
                     int64_t lead) {
   if (!formats.is_q3k) {
-    return formats.of_fp8(check_operand(codes, scales, x, check_quantize(x, lead, false).groups));
+    const int64_t groups = check_quantize(x, lead, false).groups;
+    return formats.of_e4m3(check_weight(codes, scales, x, groups, kPanel, formats.scale_type()));
   }
   const q3k::Projection weight = check_q3k(codes, scales, 2, x);
   STD_TORCH_CHECK(
@@ -114,9 +113,7 @@ Weight check_matrix(const Tensor& codes, const Tensor& scales, Formats formats, 
 Weight check_stack(const char* name, const Tensor& codes, const Tensor& scales, Formats formats,
                    const Tensor& x) {
   if (formats.is_q3k) return check_q3k(codes, scales, 3, x);
-  const Projection weight = check_projection(name, codes, scales, x, kPanel);
-  check_scales(weight);
-  return formats.of_fp8(weight);
+  return formats.of_e4m3(check_projection(name, codes, scales, x, kPanel, formats.scale_type()));
 }
 
 std::tuple<Tensor, Tensor> quantize(Tensor x, std::string format, int64_t lead,
@@ -190,7 +187,8 @@ std::tuple<Tensor, double> encode_q3k(Tensor reals, std::string variant) {
 Tensor gemm(Tensor codes, Tensor scales, Tensor weight, Tensor weight_scales, ScalarType dtype,
             std::string variant) {
   const Projection projection =
-      check_operand(weight, weight_scales, codes, check_activations({codes, scales}));
+      check_weight(weight, weight_scales, codes, check_activations({codes, scales}), kPanel);
+  check_scales(projection);
   const Quantized input{codes.const_data_ptr<uint8_t>(), scales.const_data_ptr<float>(),
                         codes.size(0)};
   Tensor out = empty_beside(codes, {input.tokens, projection.features}, dtype);

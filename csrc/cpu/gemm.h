@@ -50,12 +50,12 @@ struct Codes {
   }
 };
 
-// Calls `visit` for each pair of a block's columns, and meanwhile fetches one `half` of the next
-// block. Decoding takes the first half and multiplying the second, so memory never stands idle.
-template <class Visit>
-void for_each_pair(Codes codes, int half, Visit visit) {
+// Calls `visit` for each pair in a `span` of a block's columns, and meanwhile fetches one `half` of
+// the next block. Decoding takes the first half and multiplying the second, so memory never idles.
+template <int kSpan, class Visit>
+void for_each_pair(Codes codes, int span, int half, Visit visit) {
   static_assert(kStreams == 2);
-  _Pragma("GCC unroll 1") for (int i = 0; i < kPairs / 2; ++i) {
+  _Pragma("GCC unroll 1") for (int i = span * kSpan / 4; i < (span + 1) * kSpan / 4; ++i) {
     BLOCKFP8_UNROLL for (int stream = 0; stream < kStreams; ++stream) {
       // One stream runs half a page ahead, so that the two never wait for a new page together.
       const int ahead = kPairs + (half + stream) * kPairs / 2 + i;
@@ -66,8 +66,11 @@ void for_each_pair(Codes codes, int half, Visit visit) {
   }
 }
 
-template <class Isa>
+// A weight's scale spans kSpan columns at the least.
+template <class Isa, int kSpan = kGroup>
 class Gemm {
+  friend class Gemm<Isa>;
+  static constexpr int kSpans = kGroup / kSpan;
   using Sums = typename Isa::Sums;
   using Operand = typename Isa::Operand;
   static constexpr int kSteps = Isa::kSteps;
@@ -77,7 +80,7 @@ class Gemm {
 
   struct Block {
     alignas(kCacheLine) typename Isa::Decoded weights[kPairs][kPanelStrips][kSteps][2];
-    Sums scales[kPanelVectors];
+    Sums scales[kSpans][kPanelVectors];
     Codes codes;
   };
 
@@ -86,33 +89,45 @@ class Gemm {
     const uint8_t* first = w.weight_of(expert) + (panel * w.groups + group) * kStreamBlockBytes;
     const int64_t stream_bytes = w.features * w.depth() / kStreams;
     block.codes = {first, stream_bytes};
+    if constexpr (kSpan == kMxGroup) {
+      const float* words = w.scales_of(expert) + group * w.features + panel * kPanel;
+      for (int i = 0; i < kPanelVectors; ++i) {
+        typename Isa::Words exponents;
+        memcpy(&exponents, words + i * Isa::kLanes, sizeof(exponents));
+        for (int span = 0; span < kSpans; ++span) {
+          block.scales[span][i] = Sums((exponents >> 8 * span & 0xff) << 23);
+        }
+      }
+      return;
+    }
     const float* column = w.scales_of(expert) + (w.scale_columns == 1 ? 0 : group);
     if (w.scale_rows == w.features) {
       for (int i = 0; i < kPanel; ++i) {
-        block.scales[i / Isa::kLanes][i % Isa::kLanes] =
+        block.scales[0][i / Isa::kLanes][i % Isa::kLanes] =
             column[(panel * kPanel + i) * w.scale_columns];
       }
     } else {
       const float scale = column[panel * kPanel / kGroup * w.scale_columns];
-      for (Sums& vector : block.scales) vector = scale - Sums{};
+      for (Sums& vector : block.scales[0]) vector = scale - Sums{};
     }
   }
 
   static void decode_block(Block& block) {
     const Codes codes = block.codes;
-    for_each_pair(codes, 0, [&](int pair) {
+    for_each_pair<kGroup>(codes, 0, 0, [&](int pair) {
       BLOCKFP8_UNROLL for (int strip = 0; strip < kPanelStrips; ++strip) {
         Isa::decode(codes.at(pair, strip * 2 * Isa::kLanes), block.weights[pair][strip]);
       }
     });
   }
 
-  static void decode_and_multiply(const Block& block, const Operand* operands, float token_scale,
-                                  Totals& totals) {
+  static void decode_and_multiply(const Block& block, int span, const Operand* operands,
+                                  float token_scale, Totals& totals) {
     static_assert(kSteps == 1);
     constexpr int kPairsAhead = 8;
     Totals sums = {};
-    _Pragma("GCC unroll 2") for (int pair = 0; pair < kPairs; ++pair) {
+    _Pragma("GCC unroll 2") for (int pair = span * kSpan / 2; pair < (span + 1) * kSpan / 2;
+                                 ++pair) {
       const auto activation = Isa::broadcast(operands + 2 * pair);
       BLOCKFP8_UNROLL for (int vector = 0; vector < kPanelVectors; vector += 2) {
         typename Isa::Decoded strip[kSteps][2];
@@ -124,7 +139,7 @@ class Gemm {
       }
     }
     BLOCKFP8_UNROLL for (int vector = 0; vector < kPanelVectors; ++vector) {
-      totals[vector] += sums[vector] * (block.scales[vector] * token_scale);
+      totals[vector] += sums[vector] * (block.scales[span][vector] * token_scale);
     }
   }
 
@@ -135,9 +150,10 @@ class Gemm {
                                                                  const float* token_scales,
                                                                  Totals* totals) {
     constexpr int kStrips = Isa::tile_strips(kTokens);
-    _Pragma("GCC unroll 1") for (int first = 0; first < kPanelStrips; first += kStrips) {
+    _Pragma("GCC unroll 1") for (int part = 0; part < kPanelStrips / kStrips * kSpans; ++part) {
+      const int first = part / kSpans * kStrips, span = part % kSpans;
       Sums sums[kTokens][kStrips][2] = {};
-      for_each_pair(block.codes, 1, [&](int pair) {
+      for_each_pair<kSpan>(block.codes, span, 1, [&](int pair) {
         BLOCKFP8_UNROLL for (int step = 0; step < kSteps; ++step) {
           BLOCKFP8_UNROLL for (int strip = 0; strip < kStrips; ++strip) {
             const auto& decoded = block.weights[pair][first + strip][step];
@@ -155,7 +171,8 @@ class Gemm {
         const float token_scale = token_scales[token];
         BLOCKFP8_UNROLL for (int i = 0; i < 2 * kStrips; ++i) {
           const int vector = 2 * first + i;
-          totals[token][vector] += sums[token][i / 2][i % 2] * (block.scales[vector] * token_scale);
+          totals[token][vector] +=
+              sums[token][i / 2][i % 2] * (block.scales[span][vector] * token_scale);
         }
       }
     }
@@ -180,6 +197,7 @@ class Gemm {
     }
   }
 
+  template <bool kRoundsToMx>
   __attribute__((flatten)) static void copy_activations(const GemmProblem& p, const Rows& input,
                                                         const int64_t* sources, TokenRange tokens) {
     with_element_type(input.dtype, [&](auto element) {
@@ -188,6 +206,7 @@ class Gemm {
           alignas(kCacheLine) float values[kGroup];
           read_columns<decltype(element)>(input, sources ? sources[token] : token,
                                           group * kGroup - input.lead, values);
+          if constexpr (kRoundsToMx) round_to_mx(values);
           const int64_t slot = group * p.tokens + token;
           p.scales[slot] = Isa::kWeightDivisor;
           Operand* __restrict operands = static_cast<Operand*>(p.operands) + slot * kGroup;
@@ -216,7 +235,9 @@ class Gemm {
       const Operand* operands = static_cast<Operand*>(p.operands) + first * kGroup;
       if constexpr (Isa::kDecodesInRegisters) {
         if (tokens == 1) {
-          decode_and_multiply(block, operands, p.scales[first], totals[0]);
+          for (int span = 0; span < kSpans; ++span) {
+            decode_and_multiply(block, span, operands, p.scales[first], totals[0]);
+          }
           continue;
         }
       }
@@ -234,8 +255,14 @@ class Gemm {
   }
 
  public:
-  static constexpr Kernels kKernels{sizeof(Operand),       quantize, decode_activations,
-                                    copy_activations,      multiply, kTileKernels,
+  static constexpr Kernels kKernels{sizeof(Operand),
+                                    quantize,
+                                    decode_activations,
+                                    copy_activations<false>,
+                                    copy_activations<true>,
+                                    multiply,
+                                    Gemm<Isa, kMxGroup>::multiply,
+                                    kTileKernels,
                                     Q3kGemm<Isa>::kKernels};
 };
 

@@ -95,7 +95,11 @@ struct Kernels {
   // The same for activations that are not quantized. An operand of two bytes holds only bfloat16.
   void (*copy_activations)(const GemmProblem&, const Rows& input, const int64_t* sources,
                            TokenRange);
+  // And for MXFP8, whose scales are powers of two and so go into the operands exactly.
+  void (*round_mx_activations)(const GemmProblem&, const Rows& input, const int64_t* sources,
+                               TokenRange);
   void (*multiply)(const GemmProblem&, TokenRange, int64_t expert, int64_t panel);
+  void (*multiply_mx)(const GemmProblem&, TokenRange, int64_t expert, int64_t panel);
   TileKernels tiles;
   Q3kKernels q3k;
 };

@@ -67,28 +67,29 @@ void multiply_panels(const Problem& problem, const Slots& slots, Multiply multip
 // `fill` is one of the kernels that fill in a GemmProblem's operands from `input`.
 template <class Fill, class Input>
 void multiply_fp8(const Kernels& kernels, Fill fill, const Input& input, const Slots& slots,
-                  const Projection& weight, void* out, Dtype dtype) {
+                  const E4m3Weight& weight, void* out, Dtype dtype) {
   const int64_t count = slots.first.back();
   const auto operands = uninitialized<char>(count * weight.depth() * kernels.operand_bytes);
   const auto scales = uninitialized<float>(count * weight.groups);
   const GemmProblem problem{count, operands.get(), scales.get(), weight, out, dtype};
   for_token_ranges(count, weight.groups,
                    [&](TokenRange range) { fill(problem, input, slots.sources, range); });
-  multiply_panels(problem, slots, kernels.multiply);
+  multiply_panels(problem, slots, weight.is_mx ? kernels.multiply_mx : kernels.multiply);
 }
 
 void multiply_slots(const Kernels& kernels, const Quantized& input, const Slots& slots,
                     const Projection& weight, void* out, Dtype dtype) {
-  multiply_fp8(kernels, kernels.decode_activations, input, slots, weight, out, dtype);
+  multiply_fp8(kernels, kernels.decode_activations, input, slots, {weight, false, false}, out,
+               dtype);
 }
 
 void multiply_slots(const Kernels& kernels, const Rows& input, const Slots& slots,
-                    const WeightOnly& weight, void* out, Dtype dtype) {
-  multiply_fp8(kernels, kernels.copy_activations, input, slots, weight, out, dtype);
-}
-
-void multiply_slots(const Kernels& kernels, const Rows& input, const Slots& slots,
-                    const Projection& weight, void* out, Dtype dtype) {
+                    const E4m3Weight& weight, void* out, Dtype dtype) {
+  if (weight.is_weight_only || weight.is_mx) {
+    const auto fill =
+        weight.is_weight_only ? kernels.copy_activations : kernels.round_mx_activations;
+    return multiply_fp8(kernels, fill, input, slots, weight, out, dtype);
+  }
   const auto codes = uninitialized<uint8_t>(input.tokens * weight.depth());
   const auto scales = uninitialized<float>(scale_pitch(input.tokens) * weight.groups);
   run_quantize(kernels,
@@ -147,7 +148,8 @@ std::unique_ptr<float[]> gated_products(const Kernels& kernels, const Experts& p
                  products.get(), dtype);
 
   auto gated = uninitialized<float>(slots * width);
-  const bool is_weight_only = std::holds_alternative<WeightOnly>(p.down.packed);
+  const auto* down = std::get_if<E4m3Weight>(&p.down.packed);
+  const bool is_weight_only = down && down->is_weight_only;
   constexpr int kCostOfExp = 16;  // against quantizing an element
   for_token_ranges(slots, kCostOfExp * width / kGroup, [&](TokenRange range) {
     for (int64_t slot = range.begin; slot < range.end; ++slot) {

@@ -8,8 +8,9 @@
 
 namespace blockfp8::cpu {
 
-// An FP8 weight whose activations are not quantized.
-struct WeightOnly : Projection {};
+struct E4m3Weight : Projection {
+  bool is_mx, is_weight_only;
+};
 
 // A packed weight in any format.
 struct Weight {
@@ -20,7 +21,7 @@ struct Weight {
     return std::visit([](const auto& weight) { return weight.depth(); }, packed);
   }
 
-  std::variant<Projection, WeightOnly, q3k::Projection> packed;
+  std::variant<E4m3Weight, q3k::Projection> packed;
   int64_t features;
 };
 

@@ -1,4 +1,4 @@
-// The 1x128 quantizer, in loops that the compiler vectorises for each instruction set.
+// The activations' quantizers, in loops that the compiler vectorises for each instruction set.
 #pragma once
 
 #include "cpu/elements.h"
@@ -14,6 +14,15 @@ void quantize_group(const QuantizeProblem& p, int64_t token, int64_t group) {
   p.scales[group * scale_pitch(p.tokens) + token] = scale;
   uint8_t* codes = p.codes + (token * p.groups + group) * kGroup;
   for (int i = 0; i < kGroup; ++i) codes[i] = encode(values[i] / scale);
+}
+
+// To the nearest values that MXFP8 holds.
+inline void round_to_mx(float (&values)[kGroup]) {
+  for (int first = 0; first < kGroup; first += kMxGroup) {
+    auto& span = reinterpret_cast<float (&)[kMxGroup]>(values[first]);
+    const float scale = scale_for(amax_bits(span), /*pow2=*/true);
+    for (float& value : span) value = decode(encode(value / scale)) * scale;
+  }
 }
 
 // `tokens` may reach the scales' pitch. Flattening keeps torch's inline functions from being

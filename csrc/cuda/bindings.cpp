@@ -15,6 +15,16 @@ std::tuple<Tensor, Tensor> quantize(Tensor x, int64_t lead, bool pow2) {
   return {codes, scales};
 }
 
+// The scales are words, each with a group's four exponents.
+std::tuple<Tensor, Tensor> quantize_mxfp8(Tensor x, int64_t lead) {
+  const Device device = device_of(x);
+  const DeviceGuard guard(device.index);
+  QuantizeProblem problem = check_quantize(x, lead, /*pow2=*/true);
+  auto [codes, scales] = allocate_result(problem, x, ScalarType::Int);
+  launch_quantize_mxfp8(problem, real_of(x.scalar_type()), device.stream);
+  return {codes, scales};
+}
+
 std::tuple<Tensor, Tensor> quantize_rows(Tensor x, bool pow2) {
   const Device device = device_of(x);
   const DeviceGuard guard(device.index);
@@ -54,6 +64,7 @@ void combine(Tensor products, Tensor ids, std::optional<Tensor> expert_map, int6
 
 STABLE_TORCH_LIBRARY_FRAGMENT(blockfp8, library) {
   library.def("cuda_quantize(Tensor x, int lead, bool pow2) -> (Tensor, Tensor)");
+  library.def("cuda_quantize_mxfp8(Tensor x, int lead) -> (Tensor, Tensor)");
   library.def("cuda_quantize_rows(Tensor x, bool pow2) -> (Tensor, Tensor)");
   library.def(
       "cuda_combine(Tensor products, Tensor ids, Tensor? expert_map, int experts, Tensor weights, "
@@ -62,6 +73,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(blockfp8, library) {
 
 STABLE_TORCH_LIBRARY_IMPL(blockfp8, CUDA, library) {
   library.impl("cuda_quantize", TORCH_BOX(&quantize));
+  library.impl("cuda_quantize_mxfp8", TORCH_BOX(&quantize_mxfp8));
   library.impl("cuda_quantize_rows", TORCH_BOX(&quantize_rows));
   library.impl("cuda_combine", TORCH_BOX(&combine));
 }

@@ -61,6 +61,7 @@ inline void check_launch(const char* kernel, cudaError_t error) {
 
 // These throw if a launch fails.
 void launch_quantize(const QuantizeProblem& problem, Real real, cudaStream_t stream);
+void launch_quantize_mxfp8(const QuantizeProblem& problem, Real real, cudaStream_t stream);
 void launch_combine(const CombineProblem& problem, cudaStream_t stream);
 
 }  // namespace blockfp8::cuda

@@ -23,6 +23,24 @@ __device__ __forceinline__ uint32_t pack(float low, float high, Real real) {
                                 : bit_cast<uint32_t>(__floats2bfloat162_rn(low, high));
 }
 
+// A power of two as e8m0. Any other scale gives its NaN, so that it cannot be cut short unseen.
+__device__ __forceinline__ uint32_t exponent_of(float scale) {
+  const uint32_t bits = bit_cast<uint32_t>(scale);
+  return bits & 0x807fffff ? 0xff : bits >> 23;
+}
+
+// A group's scales take four bytes: one float, or four exponents. The first lane of each span
+// stores its own.
+template <int kSpan>
+__device__ __forceinline__ void store_scale(void* group_scales, int64_t column, float scale) {
+  if (column % kSpan != 0) return;
+  if constexpr (kSpan == kGroup) {
+    *static_cast<float*>(group_scales) = scale;
+  } else {
+    static_cast<uint8_t*>(group_scales)[column % kGroup / kSpan] = exponent_of(scale);
+  }
+}
+
 template <int kColumns>
 struct Slice {
   static constexpr int kPerGroup = kGroup / kColumns;
@@ -91,12 +109,14 @@ struct Slice {
     return amax;
   }
 
-  // A group's lanes call this together. The rest of their warp need not.
+  // The lanes that hold kSpan columns call this together. The rest of their warp need not.
+  template <int kSpan = kGroup>
   __device__ float group_scale(bool pow2) const {
-    const unsigned lanes = ~0u >> (32 - kPerGroup) << (threadIdx.x % 32 / kPerGroup * kPerGroup);
+    constexpr int kLanes = kSpan / kColumns;
+    const unsigned lanes = ~0u >> (32 - kLanes) << (threadIdx.x % 32 / kLanes * kLanes);
     int32_t amax = amax_bits();
 #pragma unroll
-    for (int distance = 1; distance < kPerGroup; distance *= 2) {
+    for (int distance = 1; distance < kLanes; distance *= 2) {
       amax = max(amax, __shfl_xor_sync(lanes, amax, distance));
     }
     return scale_for(amax, pow2);

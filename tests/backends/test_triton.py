@@ -5,15 +5,15 @@ import re
 import pytest
 import torch
 import triton
+import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from blockfp8.backends import triton as backend
-from blockfp8.backends.triton import expert_kernels, kernels, rows
-from blockfp8.backends.triton.variants import VARIANTS, quantizer_constants
+from blockfp8.backends.triton import expert_kernels, gemm_kernels, quantize_kernels, rows
+from blockfp8.backends.triton.variants import VARIANTS
 from blockfp8.backends.variants import Gemm, Operands, Work
-from blockfp8.formats import fp8, q3k
-from blockfp8.formats.fp8 import GATE_ACTIVATIONS
+from blockfp8.formats import fp8, mxfp8, q3k
 from blockfp8.ops.choice import Chooser
 
 # The target, its shared memory for one program, and its FP8 and float16 matrix instructions.
@@ -26,19 +26,31 @@ TARGETS = {
     "gfx942": (GPUTarget("hip", "gfx942", 64), 64, None, "v_mfma_f32"),
 }
 POINTERS = {
-    **dict.fromkeys(["codes", "weight"], "*u8"),
+    **dict.fromkeys(["codes", "gated_codes", "weight"], "*u8"),
     **dict.fromkeys(["x", "out", "products"], "*bf16"),
-    **dict.fromkeys(["scales", "weight_scales", "partials", "weights"], "*fp32"),
+    **dict.fromkeys(["scales", "gated_scales", "weight_scales", "partials", "weights"], "*fp32"),
     **dict.fromkeys(
-        ["ids", "local_ids", "expert_map", "sorted_routes", "first_slots", "maxima"], "*i32"
+        ["ids", "local_ids", "expert_map", "sorted_routes", "counts", "arrivals", "maxima"], "*i32"
     ),
 }
 NAMED = {variant.name: variant for variant in VARIANTS}
 each_target = pytest.mark.parametrize("name", TARGETS)
 
 
+OF_FORMATS = {
+    "Q3_K": {"weight_scales": "*fp16"},
+    "MXFP8": {"weight_scales": "*i32", "codes": "*bf16"},
+}
+DENSE = gemm_kernels.gemm_kernel, {"QUANTIZE_TO": None}
+# With both of its endings, though no call has more than one.
+GROUPED = (
+    expert_kernels.grouped_gemm_kernel,
+    {"EXPERTS": 256, "ACTIVATION": "silu", "FORMAT": "e4m3", "REAL": tl.bfloat16},
+)
+
+
 def compile_for(name, kernel, constants, **options):
-    pointers = POINTERS | ({"weight_scales": "*fp16"} if constants.get("Q3K") else {})
+    pointers = POINTERS | OF_FORMATS.get(constants.get("WEIGHT"), {})
     signature = {
         argument: "constexpr" if argument in constants else pointers.get(argument, "i32")
         for argument in kernel.arg_names
@@ -59,13 +71,9 @@ def compile_for(name, kernel, constants, **options):
 @pytest.mark.parametrize("work", ["dense", "grouped and per-channel"])
 def test_every_gemm_compiles_to_matrix_instructions_and_fits(name, work):
     _, shared_kib, fp8_instruction, fp16_instruction = TARGETS[name]
-    kernel, weight, constants = kernels.gemm_kernel, fp8.BLOCKWISE, {}
-    if work != "dense":
-        kernel, weight, constants = (
-            expert_kernels.grouped_gemm_kernel,
-            fp8.PER_CHANNEL,
-            {"EXPERTS": 256},
-        )
+    (kernel, constants), weight = (
+        (DENSE, fp8.BLOCKWISE) if work == "dense" else (GROUPED, fp8.PER_CHANNEL)
+    )
     for variant in map(NAMED.get, ["fp8-narrow", "fp8-wide", "fp16-narrow", "fp16-wide"]):
         if instruction := fp8_instruction if variant.uses_fp8_tensor_cores else fp16_instruction:
             code, shared = compile_for(
@@ -78,11 +86,8 @@ def test_every_gemm_compiles_to_matrix_instructions_and_fits(name, work):
 @pytest.mark.slow
 @each_target
 def test_q3k_compiles_to_integer_matrix_instructions_and_fits(name):
-    for kernel, variant, constants in [
-        (kernels.gemm_kernel, NAMED["q3k-narrow"], {}),
-        (expert_kernels.grouped_gemm_kernel, NAMED["q3k-wide-grouped"], {"EXPERTS": 256}),
-    ]:
-        constants |= variant.constants(q3k.ENCODING)
+    for (kernel, constants), variant in (DENSE, NAMED["q3k-narrow"]), (GROUPED, NAMED["q3k-wide"]):
+        constants = constants | variant.constants(q3k.ENCODING)
         code, shared = compile_for(name, kernel, constants, **variant.options())
         assert re.search(r"\.s32\.s8\.s8|kind::i8|v_mfma_i32", code)
         assert shared <= TARGETS[name][1] * 1024
@@ -90,32 +95,38 @@ def test_q3k_compiles_to_integer_matrix_instructions_and_fits(name):
 
 @pytest.mark.slow
 @each_target
-@pytest.mark.parametrize("format", [fp8.E4M3_POW2, q3k.INT8], ids=lambda format: format.name)
-def test_the_quantizers_compile_with_exact_divisions(name, format):
-    constants = quantizer_constants(format)
-    code, _ = compile_for(name, kernels.quantize_kernel, constants)
-    assert ("v_div_fixup_f32" if name == "gfx942" else "div.rn.f32") in code
-    assert "div.full" not in code and "div.approx" not in code
-    compile_for(name, rows.find_maxima_kernel, {})
-    code, _ = compile_for(name, rows.convert_rows_kernel, {"POW2": True})
-    assert "div.full" not in code and "div.approx" not in code
-    for activation in GATE_ACTIVATIONS:
-        code, _ = compile_for(
-            name, expert_kernels.activate_kernel, constants | {"ACTIVATION": activation}
-        )
-        assert ("v_div_fixup_f32" if name == "gfx942" else "div.rn.f32") in code
+def test_mxfp8_compiles_to_bfloat16_matrix_instructions_and_fits(name):
+    (kernel, constants), variant = DENSE, NAMED["mx-wide"]
+    constants = constants | variant.constants(mxfp8.ENCODING)
+    code, shared = compile_for(name, kernel, constants, **variant.options())
+    assert re.search(r"\.bf16\.bf16|kind::f16|v_mfma_f32\w*bf16", code)
+    assert shared <= TARGETS[name][1] * 1024
 
 
 @pytest.mark.slow
 @each_target
-def test_sorting_and_summing_compile_without_atomics(name):
-    for kernel, tile in [
-        (kernels.sum_splits_kernel, backend.SUM_TILE),
-        (expert_kernels.sort_routes_kernel, backend.SORT_TILE),
-        (expert_kernels.combine_kernel, backend.COMBINE_TILE),
+def test_the_quantizers_compile_with_exact_divisions(name):
+    kernels = [(quantize_kernels.quantize_kernel, {"FORMAT": each}) for each in ("e4m3", "int8")]
+    for kernel, constants in *kernels, (rows.convert_rows_kernel, {"POW2": True}):
+        code, _ = compile_for(name, kernel, constants)
+        assert ("v_div_fixup_f32" if name == "gfx942" else "div.rn.f32") in code
+        assert "div.full" not in code and "div.approx" not in code
+    compile_for(name, rows.find_maxima_kernel, {})
+
+
+@pytest.mark.slow
+@each_target
+def test_only_integers_are_added_by_atomics(name):
+    """Sums of floats would depend on the order of arrival."""
+    (gemm, constants), variant = DENSE, NAMED["fp16-narrow"]
+    for kernel, own in [
+        (gemm, constants | variant.constants(fp8.BLOCKWISE)),
+        (expert_kernels.route_kernel, {"FORMAT": "e4m3", "EXPERTS": 256}),
     ]:
-        code, _ = compile_for(name, kernel, {"TILE": tile})
-        assert not re.search(r"\batom\.|\bred\.|_atomic_", code)
+        code, _ = compile_for(name, kernel, own, **variant.options())
+        atomics = re.findall(r"\b(?:atom|red)\.\S+|\w+_atomic_\w+", code)
+        assert atomics and not any(re.search("f16|f32", each) for each in atomics)
+    compile_for(name, expert_kernels.combine_kernel, {"TILE": backend.COMBINE_TILE})
 
 
 @pytest.mark.parametrize("tokens", [1, 64, 4096])

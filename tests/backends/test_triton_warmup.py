@@ -71,7 +71,7 @@ def test_no_batch_needs_a_kernel_that_the_warm_up_missed(
         TRITON.linear(
             torch.empty(tokens, columns, dtype=dtype), weight, *layer.choose(tokens), lead
         )
-    assert kernels == warmed and 3 <= len(warmed) <= 6
+    assert kernels == warmed and 2 <= len(warmed) <= 5
 
 
 def test_nor_does_any_routing_or_chunk(kernels):

@@ -71,6 +71,14 @@ FORMS = {
     "compressed-tensors, per group": Form(
         compressed_tensors(strategy="group", group_size=128), (1, 128), "weight_scale"
     ),
+    "mxfp8, minimax": Form({"quant_method": "mxfp8"}, (1, 32), dtype=torch.uint8),
+    "mxfp8, modelopt": Form(modelopt("MXFP8"), (1, 32), "weight_scale", torch.uint8),
+    "mxfp8, 32x32": Form(
+        UE8M0 | {"weight_block_size": [32, 32]}, (32, 32), dtype=torch.float8_e8m0fnu
+    ),
+    "mxfp8, compressed-tensors, weight only": Form(
+        compressed_tensors(strategy="group", group_size=32), (1, 32), "weight_scale", torch.uint8
+    ),
     "fbgemm": Form(
         {"quant_method": "fbgemm_fp8", "activation_scale_ub": 1200.0}, (1, -1), "weight_scale"
     ),

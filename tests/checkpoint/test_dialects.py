@@ -27,7 +27,7 @@ def read_public(entry):
 @pytest.mark.parametrize("entry", PUBLIC, ids=lambda entry: entry["id"])
 def test_public_checkpoints(entry):
     meaning = entry["meaning"]
-    if entry["expect"] == "refuse" or meaning.get("block") == [1, 32]:
+    if entry["expect"] == "refuse":
         with pytest.raises(CheckpointError, match=r"has \S+=.*without --quantization blockfp8"):
             read_public(entry)
         return
@@ -35,9 +35,13 @@ def test_public_checkpoints(entry):
     if "block" in meaning:
         whole = (1, -1) if entry["tensors"]["scale_shape"] == "[N, 1]" else (-1, -1)
         assert scheme.blocks == (tuple(meaning["block"] or whole),)
-    assert scheme.pow2 == (meaning.get("scale_format") == "ue8m0")
+    [encoding, *_] = scheme.fp8_encodings
+    assert scheme.operands(encoding, None).activations.pow2 == (
+        meaning.get("scale_format") == "ue8m0"
+    )
     assert (scheme.activations_note is None) == (
-        meaning.get("activations") == "dynamic 1x128" or scheme.activations == "unquantized"
+        meaning.get("activations") in ("dynamic 1x128", "dynamic 1x32")
+        or scheme.activations == "unquantized"
     )
 
 
@@ -87,10 +91,12 @@ def test_compressed_tensors_own_presets():
         ("FP8_BLOCK", (128, 128), "1x128"),
         ("FP8_DYNAMIC", (1, -1), "per-token"),
         ("FP8", (-1, -1), "static"),
+        ("MXFP8", (1, 32), "1x32"),
+        ("MXFP8A16", (1, 32), "unquantized"),
     ]:
         scheme = read_scheme(compressed_tensors_config(preset))
         assert (scheme.blocks, scheme.activations) == ((block,), activations)
-    for preset in "W8A8", "W4A16", "NVFP4", "MXFP8":
+    for preset in "W8A8", "W4A16", "NVFP4", "MXFP4":
         with pytest.raises(CheckpointError):
             read_scheme(compressed_tensors_config(preset))
 

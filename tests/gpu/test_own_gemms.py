@@ -7,7 +7,7 @@ import torch
 
 import blockfp8
 from blockfp8.backends.base import ExpertsCall, Routes
-from blockfp8.backends.cutlass.variants import MOST_EXPERTS, own_variants
+from blockfp8.backends.cutlass.variants import MOST_EXPERTS, Scaling, own_variants
 from blockfp8.backends.pipeline import Middle, run_experts
 from blockfp8.backends.variants import Gemm, Operands, Work
 from blockfp8.formats.fp8 import FORMAT, quantize
@@ -27,6 +27,7 @@ WIDEST = "wide-128x128" if MAJOR == 12 else "wide-128x256"
 
 def each_variant(work):
     variants = [variant for variant in own_variants(MAJOR) if variant.work is work]
+    variants = [each for each in variants if each.scaling is not Scaling.MX]  # see test_mxfp8.py
     return pytest.mark.parametrize("variant", variants, ids=lambda each: f"cutlass-{each.name}")
 
 
@@ -71,14 +72,13 @@ def call_of(variant, weights, x, routes, routing, splits=1):
     pair = [launches(variant, x, each, None, 2, each is packed[0])[0] for each in packed]
     if variant.tile_tokens < 128:
         pair = [launch._replace(splits=splits) for launch in pair]
-    return ExpertsCall(
-        x, routes, routing, *packed, "silu", tuple(pair), torch.full_like(x, torch.nan)
-    )
+    out = x.new_full((len(x), packed[1].codes.shape[1]), torch.nan)
+    return ExpertsCall(x, routes, routing, *packed, "silu", tuple(pair), out)
 
 
 def run(call, **options):
     run_experts(CUTLASS, call, **options)
-    return call.out
+    return call.out[:, : call.x.shape[1]]
 
 
 @each_variant(Work.GROUPED)
@@ -126,7 +126,7 @@ def test_the_fused_activation_gives_the_bits_of_separate_steps(variant):
     stored = []
     middle = Middle(lambda products: stored.append(products.clone()) or products[:, :256] * 0, len)
     run(call, middle=middle)
-    fused = CUTLASS.gated_gemm(call, call.routes, stored[0])
+    fused = CUTLASS.gated_gemm(call, stored[0])
     gate, up = stored[0].cpu().float().chunk(2, dim=1)
     codes, scales = oracle.quantize(
         torch.nn.functional.silu(gate) * up, (1, 128), variant.needs_pow2
@@ -157,7 +157,7 @@ def test_masked_rows(variant):
 @pytest.mark.parametrize("routes", [513, 5000, 40_000], ids="cutlass-{}".format)
 def test_sorting_in_a_cluster(routes):
     ids = torch.randint(-2, MOST_EXPERTS + 2, (routes, 1), dtype=torch.int32)
-    got = CUTLASS.route(Routes(ids.to(GPU), MOST_EXPERTS))
+    got = CUTLASS.route(ExpertsCall(None, Routes(ids.to(GPU), MOST_EXPERTS), *6 * [None])).routes
     [routed] = ((ids[:, 0] >= 0) & (ids[:, 0] < MOST_EXPERTS)).nonzero().T
     order = got.sorted_routes.cpu()[: len(routed)].long()
     assert torch.equal(got.counts.cpu().long(), ids[routed, 0].bincount(minlength=MOST_EXPERTS))
@@ -219,3 +219,11 @@ def test_cutlass_scales_natively_only_where_every_scale_is_a_power_of_two():
     packed.scales[1, 0] *= 1.5
     got = CUTLASS.linear(x, packed, launch)
     assert got[:, :128].isfinite().all() and got[:, 128:136].isnan().all()
+
+
+def test_cutlass_takes_any_scales_with_a_quantized_input():
+    weight, x = quantize(oracle.uneven(136, 256), (128, 128), True), oracle.uneven(3, 256, BF16)
+    on_gpu = blockfp8.FP8Tensor(weight.values.to(GPU), weight.scales.to(GPU))
+    layer = blockfp8.Linear(on_gpu, backend="cutlass", pow2=True, dtype=BF16)
+    got = layer(blockfp8.quantize(x.to(GPU), (1, 128)))
+    assert oracle.error(got, oracle.linear(x, weight)) <= tolerance(BF16, GPU)

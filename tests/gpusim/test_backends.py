@@ -28,6 +28,8 @@ def test_every_variant(sm, backend, seed):
         "tests/gpu/test_variants.py",
         "tests/gpu/test_cutlass_ops.py",
         "tests/gpu/test_own_gemms.py",
+        "tests/gpu/test_triton_stages.py",
+        "tests/backends/test_mxfp8.py",
     )
     assert_tests_pass(sm, *files, "-k", backend, seed=seed)
 

@@ -103,7 +103,7 @@ def save_fp8(model, folder, unquantized=(), edit=lambda tensors: None, **config_
     edit_config(folder, quantization_config=FP8_CONFIG | config_changes)
 
 
-def simulate(model, unquantized=(), pow2=False, block=BLOCK, is_q3k=lambda depth: False):
+def simulate(model, unquantized=(), pow2=False, block=BLOCK, is_q3k=lambda depth: False, span=128):
     """Rounds each linear layer's weight, unless `block` is None, and from now on its inputs."""
 
     def round_weight(matrix):
@@ -111,12 +111,14 @@ def simulate(model, unquantized=(), pow2=False, block=BLOCK, is_q3k=lambda depth
 
     def round_input(module, inputs):
         [x] = inputs
-        rows = oracle.rounded_input(x.flatten(0, -2), is_q3k(x.shape[-1]), pow2)
+        rows = oracle.rounded_input(x.flatten(0, -2), is_q3k(x.shape[-1]), pow2, span)
         return rows.to(x.dtype).view_as(x)
 
     def run_experts(stacks, x, ids, weights):
         formats = [is_q3k(stack[0].shape[1]) for stack in stacks[1:]]
-        return oracle.experts(x, ids, weights, *stacks, pow2=pow2, q3k=formats).to(x.dtype)
+        return oracle.experts(x, ids, weights, *stacks, pow2=pow2, q3k=formats, span=span).to(
+            x.dtype
+        )
 
     for name, module in block_linears(model).items():
         if name not in unquantized:

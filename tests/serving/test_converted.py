@@ -53,6 +53,20 @@ def test_transformers_reads_it(tmp_path, format, block):
     torch.testing.assert_close(got.state_dict(), dequantized_model(out, reals).state_dict())
 
 
+def test_transformers_reads_mxfp8(tmp_path):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    random_model("qwen3").save_pretrained(tmp_path)
+    reals = {
+        name: oracle.rounded(tensor, (1, 32), pow2=True).float() if is_projection(name) else tensor
+        for name, tensor in read_tensors(tmp_path).items()
+    }
+    config = AutoConfig.from_pretrained(out := convert(tmp_path, "mxfp8"))
+    config.quantization_config["dequantize"] = True
+    got = AutoModelForCausalLM.from_pretrained(out, config=config).state_dict()
+    assert all(torch.equal(got[name].float(), reals[name]) for name in filter(is_projection, reals))
+
+
 def test_compressed_tensors_reads_the_experts(tmp_path):
     from compressed_tensors.compressors import BaseCompressor
     from compressed_tensors.quantization import QuantizationConfig

@@ -7,6 +7,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from tests import oracle
 from tests.checkpoint.forms import (
     FORMS,
     SCALAR,
@@ -36,8 +37,10 @@ def prepare(model, folder, form, unquantized=()):
     reals = quantize_folder(folder, form, unquantized)
     if is_weight_only(form):
         return dequantized_model(folder, reals)
-    pow2 = form.config.get("scale_fmt") == "ue8m0"
-    return simulate(dequantized_model(folder, reals), unquantized, pow2, block=None)
+    rounding = (
+        oracle.MX if form.block[1] == 32 else {"pow2": form.config.get("scale_fmt") == "ue8m0"}
+    )
+    return simulate(dequantized_model(folder, reals), unquantized, block=None, **rounding)
 
 
 @pytest.mark.parametrize("name", [name for name in FORMS if name != "deepseek"])
@@ -47,7 +50,9 @@ def test_each_form_with_linear_layers_and_experts(tmp_path, name, log):
     with ours(tmp_path) as llm:
         assert_same_model(llm, want)
     notes = {record for record in log.records if "the checkpoint asks for" in record.getMessage()}
-    assert len(notes) == (form.block != (128, 128) and not is_weight_only(form))
+    assert len(notes) == (
+        form.block not in [(128, 128), (1, 32), (32, 32)] and not is_weight_only(form)
+    )
 
 
 def test_modelopts_wish_for_an_fp8_kv_cache_does_not_stop_a_cpu(tmp_path):
@@ -59,8 +64,9 @@ def test_modelopts_wish_for_an_fp8_kv_cache_does_not_stop_a_cpu(tmp_path):
         assert_same_model(llm, want)
 
 
-def test_scales_per_channel_on_two_ranks(tmp_path):
-    want = prepare(moe_model("qwen3_moe"), tmp_path, FORMS["compressed-tensors, per channel"])
+@pytest.mark.parametrize("name", ["compressed-tensors, per channel", "mxfp8, 32x32"])
+def test_finer_scales_on_two_ranks(tmp_path, name):
+    want = prepare(moe_model("qwen3_moe"), tmp_path, FORMS[name])
     with ours(tmp_path, tensor_parallel_size=2) as llm:
         assert_same_model(llm, want)
 

@@ -143,5 +143,5 @@ def test_whose_each_tensor_is():
         "mlp.experts.7.up_proj.weight_scale": ("F8_E4M3", (256, 16)),
     }
     kept, theirs = split_by_owner({name: Header(*each, 0) for name, each in tensors.items()})
-    assert list(kept) == list(tensors)[:3]
-    assert theirs == {"mxfp8", "int8", "int4", "mlp.experts"}
+    assert list(kept) == list(tensors)[:5]
+    assert theirs == {"int8", "int4", "mlp.experts"}

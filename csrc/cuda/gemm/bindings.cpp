@@ -10,8 +10,18 @@ namespace {
 
 using Optional = std::optional<Tensor>;
 
+Scaling scaling_numbered(int64_t number) {
+  STD_TORCH_CHECK(0 <= number && number <= int(Scaling::kMx), "there is no scaling ", number);
+  return Scaling(number);
+}
+
+ScalarType scale_type(Scaling scaling) {
+  return scaling == Scaling::kMx ? ScalarType::Int : ScalarType::Float;
+}
+
 // With `scales` [groups, rows or more], `x` holds codes.
-Tokens check_tokens(const Tensor& x, const Optional& scales, int64_t lead, ScalarType dtype) {
+Tokens check_tokens(const Tensor& x, const Optional& scales, int64_t lead, ScalarType dtype,
+                    Scaling scaling) {
   check_quantize(x, lead, /*pow2=*/false);
   STD_TORCH_CHECK(x.size(0) < kLargestExtent / 2 && x.size(1) < kLargestExtent / 16,
                   "x exceeds the kernels' 32-bit extents");
@@ -23,25 +33,28 @@ Tokens check_tokens(const Tensor& x, const Optional& scales, int64_t lead, Scala
   }
   check_tensor("codes", x, 2, ScalarType::Byte, x);
   check_aligned(tokens.x);
-  STD_TORCH_CHECK(scales->dim() == 2 && scales->scalar_type() == ScalarType::Float &&
+  STD_TORCH_CHECK(scales->dim() == 2 && scales->scalar_type() == scale_type(scaling) &&
                       scales->device() == x.device() && lead == 0 &&
                       scales->size(0) * kGroup == x.size(1) && scales->size(1) >= x.size(0),
                   "codes and scales do not fit each other");
-  tokens.scales = scales->const_data_ptr<float>();
+  tokens.scales = scales->const_data_ptr();
   tokens.group_stride = scales->stride(0), tokens.scale_row_stride = scales->stride(1);
   return tokens;
 }
 
-Weights check_weights(const Projection& weight, int64_t experts) {
+Weights check_weights(const Projection& weight, int64_t experts, Scaling scaling) {
+  const bool is_mx = scaling == Scaling::kMx;
   const bool is_per_channel = weight.scale_rows == weight.features && weight.scale_columns == 1;
   const int64_t blocks = ceil_div(weight.features, kGroup);
-  STD_TORCH_CHECK(
-      is_per_channel || (weight.scale_rows == blocks && weight.scale_columns == weight.groups),
-      "a weight's scales must be ", blocks, " x ", weight.groups, ", or one for each row");
+  if (is_mx) check_exponents(weight);
+  STD_TORCH_CHECK(is_mx || is_per_channel ||
+                      (weight.scale_rows == blocks && weight.scale_columns == weight.groups),
+                  "a weight's scales must be ", blocks, " x ", weight.groups,
+                  ", or one for each row");
   STD_TORCH_CHECK(weight.features < kLargestExtent / 2 && experts <= kMostExperts,
                   "the weight has too many rows, or over ", kMostExperts, " experts");
   check_aligned(weight.weight);
-  if (is_per_channel) check_aligned(weight.scales);
+  if (is_mx || is_per_channel) check_aligned(weight.scales);
   return {weight.weight,        weight.scales,      int(experts),
           int(weight.features), int(weight.groups), is_per_channel};
 }
@@ -60,28 +73,29 @@ void multiply_on(const Problem& problem, const Tiling& tiling, const Device& dev
 }
 
 void multiply(const Problem& problem, int64_t tokens, int64_t features, int64_t cluster,
-              bool is_native, const Device& device) {
-  const Tiling tiling{int(tokens), int(features), int(cluster),
-                      is_native ? Scaling::kNative : Scaling::kPromoted};
+              Scaling scaling, const Device& device) {
+  const Tiling tiling{int(tokens), int(features), int(cluster), scaling};
   multiply_on<BLOCKFP8_BUILT_SMS>(problem, tiling, device);
 }
 
 Tensor linear(Tensor x, Optional x_scales, int64_t lead, bool pow2, Tensor weight,
               Tensor weight_scales, ScalarType dtype, int64_t tile_tokens, int64_t tile_features,
-              int64_t cluster, bool is_native) {
+              int64_t cluster, int64_t scaling_number) {
+  const Scaling scaling = scaling_numbered(scaling_number);
   const Device device = device_of(x);
   const DeviceGuard guard(device.index);
   const Real real = real_of(dtype);
-  const Tokens tokens = check_tokens(x, x_scales, lead, dtype);
-  const Weights weights =
-      check_weights(check_weight(weight, weight_scales, x, groups_of(tokens), 8), 1);
+  const Tokens tokens = check_tokens(x, x_scales, lead, dtype, scaling);
+  const Weights weights = check_weights(
+      check_weight(weight, weight_scales, x, groups_of(tokens), 8, scale_type(scaling)), 1,
+      scaling);
   Tensor out = empty_beside(x, {tokens.rows, weights.features}, dtype);
   if (out.numel() == 0) return out;
   Routing routing{};
   routing.routes_per_row = 1;
   const Output output{out.mutable_data_ptr(), nullptr, {}, tokens.rows};
   multiply({tokens, weights, routing, output, real, pow2}, tile_tokens, tile_features, cluster,
-           is_native, device);
+           scaling, device);
   return out;
 }
 
@@ -115,14 +129,16 @@ void grouped(Tensor x, Optional x_scales, bool pow2, Tensor weights, Tensor weig
              Optional ids, Optional expert_map, Optional sorted_routes, Optional counts,
              bool is_settled, Tensor out, Optional out_scales, std::string activation,
              ScalarType dtype, int64_t tile_tokens, int64_t tile_features, int64_t cluster,
-             bool is_native) {
+             int64_t scaling_number) {
+  const Scaling scaling = scaling_numbered(scaling_number);
   const Device device = device_of(x);
   const DeviceGuard guard(device.index);
   Problem p{};
   p.real = real_of(dtype), p.pow2 = pow2;
-  p.tokens = check_tokens(x, x_scales, /*lead=*/0, dtype);
+  p.tokens = check_tokens(x, x_scales, /*lead=*/0, dtype, scaling);
   p.weights =
-      check_weights(check_projection("weights", weights, weight_scales, x, 8), weights.size(0));
+      check_weights(check_projection("weights", weights, weight_scales, x, 8, scale_type(scaling)),
+                    weights.size(0), scaling);
   check_tensor("out", out, 2, out_scales ? ScalarType::Byte : dtype, x);
   p.routing =
       check_routing(ids, expert_map, sorted_routes, counts, p.weights.experts, out.size(0), x);
@@ -130,16 +146,16 @@ void grouped(Tensor x, Optional x_scales, bool pow2, Tensor weights, Tensor weig
   p.out = {out.mutable_data_ptr(), nullptr, {}, int(out.size(0))};
   check_aligned(p.out.rows);
   if (out_scales) {
-    check_tensor("out_scales", *out_scales, 2, ScalarType::Float, x);
+    check_tensor("out_scales", *out_scales, 2, scale_type(scaling), x);
     STD_TORCH_CHECK(out_scales->size(0) == out.size(0) &&
                         2 * out_scales->size(1) * kGroup == p.weights.features,
                     "out_scales must have one for each group of out");
-    p.out.gated_scales = out_scales->mutable_data_ptr<float>();
+    p.out.gated_scales = static_cast<float*>(out_scales->mutable_data_ptr());
     p.out.activation = activation_named(activation);
   }
   STD_TORCH_CHECK(groups_of(p.tokens) == p.weights.groups && out.size(1) == p.out_columns(),
                   "x, the weights and out do not fit each other");
-  multiply(p, tile_tokens, tile_features, cluster, is_native, device);
+  multiply(p, tile_tokens, tile_features, cluster, scaling, device);
 }
 
 // The routes by expert, and how many each expert has.
@@ -162,13 +178,12 @@ STABLE_TORCH_LIBRARY_FRAGMENT(blockfp8, library) {
   library.def(
       "cuda_linear(Tensor x, Tensor? x_scales, int lead, bool pow2, Tensor weight, "
       "Tensor weight_scales, ScalarType dtype, int tile_tokens, int tile_features, int cluster, "
-      "bool is_native) "
-      "-> Tensor");
+      "int scaling) -> Tensor");
   library.def(
       "cuda_grouped(Tensor x, Tensor? x_scales, bool pow2, Tensor weights, Tensor weight_scales, "
       "Tensor? ids, Tensor? expert_map, Tensor? sorted_routes, Tensor? counts, bool is_settled, "
       "Tensor(a!) out, Tensor(b!)? out_scales, str activation, ScalarType dtype, int tile_tokens, "
-      "int tile_features, int cluster, bool is_native) -> ()");
+      "int tile_features, int cluster, int scaling) -> ()");
   library.def("cuda_sort(Tensor ids, Tensor? expert_map, int experts) -> (Tensor, Tensor)");
 }
 

@@ -58,8 +58,9 @@ template <int kTokens, int kLoaders>
 struct GatherScales : SourceRows<kTokens, kLoaders> {
   using SourceRows<kTokens, kLoaders>::SourceRows;
 
-  __device__ void copy(const Tokens& tokens, int group, float* stage) const {
-    const float* column = tokens.scales + group * tokens.group_stride;
+  template <class Scale>
+  __device__ void copy(const Tokens& tokens, int group, Scale* stage) const {
+    const Scale* column = static_cast<const Scale*>(tokens.scales) + group * tokens.group_stride;
     this->for_each([&](int row, int source) {
       copy_async(stage + row, column + source * tokens.scale_row_stride);
     });
@@ -72,6 +73,23 @@ __device__ __forceinline__ const float* block_scales(const Weights& weights, int
   const int blocks = (weights.features + kGroup - 1) / kGroup;
   return weights.scales +
          (int64_t{expert} * blocks + min(row / kGroup, blocks - 1)) * weights.groups;
+}
+
+// Brings one group's MXFP8 words for up to `rows` rows of a weight. Returns the bytes to expect.
+__device__ __forceinline__ int copy_exponents(const Weights& weights, int expert, int group,
+                                              int first_row, int rows, uint32_t* stage,
+                                              Barrier& full) {
+  const int bytes = sizeof(uint32_t) * min(rows, weights.features - first_row);
+  if (bytes <= 0) return 0;
+  const float* words =
+      weights.scales + (int64_t{expert} * weights.groups + group) * weights.features + first_row;
+  // CuTe's own addresses the cluster's memory, which on sm120 takes a call and so bars setmaxnreg.
+  asm volatile(
+      "cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+          cute::cast_smem_ptr_to_uint(stage)),
+      "l"(words), "r"(bytes), "r"(full.address())
+      : "memory");
+  return bytes;
 }
 
 __device__ __forceinline__ const float* channel_scales(const Weights& weights, int expert) {

@@ -113,7 +113,9 @@ void with_constants(int size, Scaling scaling, Launch launch) {
     if (scaling == Scaling::kPromoted) {
       launch(constant, std::integral_constant<Scaling, Scaling::kPromoted>{});
     } else if constexpr (kHasNative) {
-      launch(constant, std::integral_constant<Scaling, Scaling::kNative>{});
+      scaling == Scaling::kMx
+          ? launch(constant, std::integral_constant<Scaling, Scaling::kMx>{})
+          : launch(constant, std::integral_constant<Scaling, Scaling::kNative>{});
     }
     return kHasNative || scaling == Scaling::kPromoted;
   };

@@ -20,7 +20,7 @@ class Narrow {
   // With two, the next kernel can start beside this one, and fetch its weights.
   static constexpr int kBlocksPerSm = kTokens <= 32 && Arch::kSharedBytes > 200 << 10 ? 2 : 1;
   using Engine = Arch::Engine<kTokens, 8, kScaling>;
-  using Stages = Ring<kTokens, kFeatures, 8, Engine>;
+  using Stages = Ring<kTokens, kFeatures, 8, kScaling, Engine>;
   // One pass's sums, turned to have a row for each token. The padding spreads them over the banks.
   using Sums = float[kTokens][kFeatures + 4];
 
@@ -66,6 +66,10 @@ class Narrow {
   }
 
  private:
+  using Scale = ScaleOf<kScaling>;
+  static constexpr bool kIsMx = kScaling == Scaling::kMx;
+  static constexpr int kSpan = kSpanOf<kScaling>;
+
   __device__ int splits() const { return plan_.tiling.cluster; }
   __device__ int passes() const { return 1 + p_.is_gated(); }
   __device__ int first_feature(const Tile& tile, int pass) const {
@@ -78,7 +82,7 @@ class Narrow {
     schedule_.for_each_tile([&](const Tile& tile) {
       for (int pass = 0; pass < passes(); ++pass) {
         const int feature = first_feature(tile, pass);
-        const float* scales = block_scales(p_.weights, tile.expert, feature);
+        [[maybe_unused]] const float* scales = block_scales(p_.weights, tile.expert, feature);
         for (int group = first_group_; group < end_group_; ++group, at.advance(plan_.stages)) {
           Barrier& full = ring_.full[at.stage];
           ring_.empty[at.stage].wait(at.parity ^ 1);
@@ -86,8 +90,15 @@ class Narrow {
           cute::SM90_TMA_LOAD_3D::copy(&plan_.weight_map, full.for_tma(), kReadOnce,
                                        ring_[at.stage].weights, group * kGroup, feature,
                                        tile.expert);
-          if (!p_.weights.is_per_channel) copy_async(ring_.weight_scales[at.stage], scales + group);
-          full.arrive_after_copies();
+          if constexpr (kIsMx) {
+            full.arrive_expecting(copy_exponents(p_.weights, tile.expert, group, feature,
+                                                 plan_.tiling.features,
+                                                 ring_.weight_scales[at.stage], full));
+          } else {
+            if (!p_.weights.is_per_channel)
+              copy_async(ring_.weight_scales[at.stage], scales + group);
+            full.arrive_after_copies();
+          }
         }
       }
     });
@@ -139,11 +150,11 @@ class Narrow {
                          schedule_.source(tile, row) * tokens.row_stride,
                      group * kGroup + chunk * kChunk - tokens.lead, tokens.columns,
                      tokens.column_stride, p_.real);
-          const float scale = slice.group_scale(p_.pow2);
+          const float scale = slice.group_scale<kSpan>(p_.pow2);
           *swizzled<Slice<kChunk>::Codes>(ring_[stage].tokens, row, chunk) = slice.encode(scale);
-          if (chunk == 0) ring_.token_scales[stage][row] = scale;
+          store_scale<kSpan>(ring_.token_scales[stage] + row, chunk * kChunk, scale);
         }
-        fence_for_async_readers();
+        fence_async_proxy();
         ring_.full[stage].arrive();
       });
     });
@@ -155,8 +166,10 @@ class Narrow {
 
     const Stages& ring;
 
-    __device__ float row_scale(int stage, int) const { return ring.weight_scales[stage][0]; }
-    __device__ float column_scale(int stage, int first, int offset) const {
+    __device__ Scale row_scale(int stage, int row) const {
+      return ring.weight_scales[stage][kIsMx ? row : 0];
+    }
+    __device__ Scale column_scale(int stage, int first, int offset) const {
       return ring.token_scales[stage][first + offset];
     }
 
@@ -233,7 +246,7 @@ class Narrow {
       const int route = schedule_.route(tile, row);
       const Slice<4>::Reals result = add_parts(tile, 0, row);
       if (p_.is_gated()) {
-        Gated<4>(p_, result, add_parts(tile, 1, row)).store(p_, route, column);
+        Gated<4, kSpan>(p_, result, add_parts(tile, 1, row)).store(p_, route, column);
       } else {
         uint16_t* target =
             static_cast<uint16_t*>(p_.out.rows) + int64_t{route} * p_.out_columns() + column;

@@ -7,6 +7,7 @@
 #include <cute/arch/copy_sm90_tma.hpp>
 
 #include "cuda/gemm/problem.h"
+#include "cuda/slices.cuh"
 
 namespace blockfp8::cuda::gemm {
 
@@ -97,13 +98,14 @@ struct alignas(1024) Stage {  // rows are in the 128-byte swizzle, which repeats
 };
 
 // The start of a kernel's shared memory. The stages follow it, as many as fit.
-template <int kTokens, int kFeatures, int kMostStages, class Engine>
+template <int kTokens, int kFeatures, int kMostStages, Scaling kScaling, class Engine>
 struct alignas(1024) Ring {
   static constexpr int kMost = kMostStages;
   static constexpr int kStageBytes = sizeof(Stage<kTokens, kFeatures>);
 
-  alignas(16) float token_scales[kMostStages][kTokens];
-  float weight_scales[kMostStages][2];  // a tile lies in two blocks at most
+  alignas(16) ScaleOf<kScaling> token_scales[kMostStages][kTokens];
+  // MXFP8 has a word for each row. Any other tile lies in two blocks at most.
+  ScaleOf<kScaling> weight_scales[kMostStages][kScaling == Scaling::kMx ? kFeatures : 2];
   Barrier full[kMostStages], empty[kMostStages];
   Barrier sums_written, sums_read;  // of a narrow kernel's epilogue
   typename Engine::Shared engine;
@@ -119,7 +121,8 @@ struct alignas(1024) Ring {
       full[stage].init(2 + token_arrivals);
       empty[stage].init(Engine::kReleasers * sharers);
       // Per-channel weights leave these as they are, and are scaled in the epilogue.
-      weight_scales[stage][0] = weight_scales[stage][1] = 1.0f;
+      if constexpr (kScaling != Scaling::kMx)
+        weight_scales[stage][0] = weight_scales[stage][1] = 1.0f;
     }
   }
 };
@@ -206,14 +209,16 @@ class Matrix {
   uint32_t start_;
 };
 
-// A power of two as e8m0. Any other scale gives its NaN, so that it cannot be cut short unseen.
-__device__ __forceinline__ uint32_t exponent_of(float scale) {
-  const uint32_t bits = bit_cast<uint32_t>(scale);
-  return bits & 0x807fffff ? 0xff : bits >> 23;
+// The word from which the tensor cores take a group's scales, and the byte for each instruction.
+__device__ __forceinline__ uint32_t exponents_of(float scale) { return exponent_of(scale); }
+__device__ __forceinline__ uint32_t exponents_of(uint32_t word) { return word; }
+template <Scaling kScaling>
+__device__ constexpr int exponent_byte(int column) {
+  return column / kSpanOf<kScaling>;
 }
 
-// What TMA or a tensor core reads next, after ordinary stores have written it.
-__device__ __forceinline__ void fence_for_async_readers() {
+// Orders ordinary loads and stores before what TMA or a tensor core does next.
+__device__ __forceinline__ void fence_async_proxy() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
@@ -227,7 +232,7 @@ __device__ __forceinline__ void sync_cluster(int blocks) {
 
 __device__ __forceinline__ void publish_barriers(int blocks) {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
-  fence_for_async_readers();
+  fence_async_proxy();
   __syncthreads();
   sync_cluster(blocks);
 }

@@ -2,6 +2,8 @@
 // of a layer of experts: out[route] = x[route / routes_per_row] @ weight[its expert]^T.
 #pragma once
 
+#include <type_traits>
+
 #include "cuda/launch.h"
 
 namespace blockfp8::cuda::gemm {
@@ -13,8 +15,8 @@ constexpr int kPortableCluster = 8, kLargestCluster = 16;
 
 // Either codes with their scales, or real values, which the narrow kernels quantize as they load.
 struct Tokens {
-  const void* x;        // [rows, columns]; codes are contiguous, and whole groups
-  const float* scales;  // null for real values
+  const void* x;       // [rows, columns]; codes are contiguous, and whole groups
+  const void* scales;  // null for real values
   int64_t group_stride, scale_row_stride;
   int64_t row_stride, column_stride;
   int rows, columns;
@@ -23,7 +25,9 @@ struct Tokens {
 
 struct Weights {
   const uint8_t* codes;  // [experts, features, groups * kGroup]
-  const float* scales;  // [experts, blocks of features, groups], or per channel [experts, features]
+  // [experts, blocks of features, groups]; per channel, [experts, features]; for MXFP8, [experts,
+  // groups, features].
+  const float* scales;
   int experts, features, groups;
   bool is_per_channel;
 };
@@ -64,8 +68,14 @@ struct Problem {
 };
 
 // How a product gets its scales. Promoted, each group's sum is multiplied by them on the CUDA
-// cores. Natively, Blackwell's tensor cores apply them, which must all be powers of two.
-enum class Scaling { kPromoted, kNative };
+// cores. Natively, Blackwell's tensor cores apply them, which must all be powers of two. They do so
+// for MXFP8 too, where each group has a word of four exponents in place of a float.
+enum class Scaling { kPromoted, kNative, kMx };
+
+template <Scaling kScaling>
+using ScaleOf = std::conditional_t<kScaling == Scaling::kMx, uint32_t, float>;
+template <Scaling kScaling>
+constexpr int kSpanOf = kScaling == Scaling::kMx ? kMxGroup : kGroup;  // columns under one scale
 
 struct Tiling {
   int tokens, features;

@@ -29,7 +29,7 @@ struct Sm100 {
 
 template <int kColumns, int kStages, Scaling kScaling>
 class Sm100::Engine {
-  static constexpr bool kIsNative = kScaling == Scaling::kNative;
+  static constexpr bool kIsNative = kScaling != Scaling::kPromoted;
   // The columns of one product. Promotion has no registers for 256 of them beside their totals.
   static constexpr int kPart = kColumns == 256 && !kIsNative ? 128 : kColumns;
   // A set of scales is a word for each of 128 rows, and takes four columns of tensor memory.
@@ -138,21 +138,21 @@ class Sm100::Engine {
   __device__ uint32_t sums_address() const { return memory_ + buffer_.stage * kPart; }
   __device__ uint32_t scales_address(int set) const { return memory_ + kBuffers * kPart + 4 * set; }
 
-  // Rows 32 apart lie side by side. Only a word's first byte is used, for all of a group.
+  // Rows 32 apart lie side by side.
   template <class Sides>
   __device__ void write_exponents(const Sides& sides, int stage) {
 #pragma unroll
     for (int set = 0; set < kScaleSets; ++set) {
       const auto word = [&](int run) -> uint32_t {
-        if (set == 0) return exponent_of(sides.row_scale(stage, 32 * run + lane_index()));
+        if (set == 0) return exponents_of(sides.row_scale(stage, 32 * run + lane_index()));
         const int first = 128 * (set - 1) + 32 * run;
         const bool is_used = first + lane_index() < kColumns;
-        return is_used ? exponent_of(sides.column_scale(stage, first, lane_index())) : 0;
+        return is_used ? exponents_of(sides.column_scale(stage, first, lane_index())) : 0;
       };
       reinterpret_cast<uint4*>(shared_.exponents[stage] + 128 * set)[lane_index()] = {
           word(0), word(1), word(2), word(3)};
     }
-    fence_for_async_readers();
+    fence_async_proxy();
     __syncwarp();
   }
 
@@ -189,6 +189,7 @@ class Sm100::Engine {
     for (int k = 0; k < kGroup; k += kInstructionDepth, adds = true) {
       const uint64_t a = descriptor(rows, k), b = descriptor(columns, k);
       if constexpr (kIsNative) {
+        format.a_sf_id_ = format.b_sf_id_ = exponent_byte<kScaling>(k);
         format.scale_format_ = uint8_t(cute::UMMA::ScaleFormat::UE8M0);
         asm volatile(
             "{ .reg .pred p; setp.ne.b32 p, %4, 0;"

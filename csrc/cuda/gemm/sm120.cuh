@@ -23,7 +23,7 @@ struct Sm120 {
 
 template <int kColumns, int kStages, Scaling kScaling>
 class Sm120::Engine : public SelfIssuing {
-  static constexpr bool kIsNative = kScaling == Scaling::kNative;
+  static constexpr bool kIsNative = kScaling != Scaling::kPromoted;
   static constexpr int kSteps = kGroup / kInstructionDepth;
   static constexpr uint32_t kOne = 127;  // as an exponent
 
@@ -46,25 +46,26 @@ class Sm120::Engine : public SelfIssuing {
       // Of each four lanes, the first gives the scale of `row`, the second that of the row eight
       // below, and the first that of a column.
       const uint32_t row_exponent =
-          kIsNative ? exponent_of(sides.row_scale(stages.index(), row + lane % 2 * 8)) : kOne;
+          kIsNative ? exponents_of(sides.row_scale(stages.index(), row + lane % 2 * 8)) : kOne;
       const auto scale = sides.scales(stages.index(), row);
 #pragma unroll
       for (int column = 0; column < kColumns; column += 8) {
         const uint32_t column_exponent =
-            kIsNative ? exponent_of(sides.column_scale(stages.index(), column, lane / 4)) : kOne;
+            kIsNative ? exponents_of(sides.column_scale(stages.index(), column, lane / 4)) : kOne;
         float product[4] = {};
         float* sums = kIsNative ? totals + column / 2 : product;
 #pragma unroll
         for (int k = 0; k < kSteps; k += 2) {
           const uint4 b =
               load(stages.codes(), Sides::kColumns + column + lane % 8, 2 * k + lane / 8);
-          multiply(sums, rows[k], b.x, b.y, row_exponent, column_exponent);
-          multiply(sums, rows[k + 1], b.z, b.w, row_exponent, column_exponent);
+          multiply(sums, rows[k], b.x, b.y, row_exponent, column_exponent, k);
+          multiply(sums, rows[k + 1], b.z, b.w, row_exponent, column_exponent, k + 1);
         }
 #pragma unroll
         for (int i = 0; i < 4 && !kIsNative; ++i)
           totals[column / 2 + i] += product[i] * scale(column / 2 + i);
       }
+      fence_async_proxy();  // else TMA could overwrite the stage before the last loads
       stages.release();
     }
   }
@@ -79,15 +80,16 @@ class Sm120::Engine : public SelfIssuing {
   }
 
   __device__ static void multiply(float* sums, uint4 a, uint32_t b0, uint32_t b1,
-                                  uint32_t row_exponent, uint32_t column_exponent) {
+                                  uint32_t row_exponent, uint32_t column_exponent, int step) {
+    const uint16_t byte = exponent_byte<kScaling>(step * kInstructionDepth);
     asm volatile(
         "mma.sync.aligned.kind::mxf8f6f4.block_scale.scale_vec::1X.m16n8k32.row.col.f32.e4m3.e4m3."
         "f32.ue8m0 "
-        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3}, {%10}, {0, 0}, {%11}, {0, "
-        "0};"
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3}, {%10}, {%12, 0}, {%11}, "
+        "{%12, 0};"
         : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
         : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1), "r"(row_exponent),
-          "r"(column_exponent));
+          "r"(column_exponent), "h"(byte));
   }
 };
 

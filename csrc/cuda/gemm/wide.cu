@@ -21,9 +21,9 @@ class Wide {
   static constexpr int kMostStages =
       std::min<int>(8, Arch::kSharedBytes / sizeof(Stage<kTokens, kFeatures>));
   using Engine = Arch::Engine<kFeatures, kMostStages, kScaling>;
-  using Stages = Ring<kTokens, kFeatures, kMostStages, Engine>;
-  using Epilogue =
-      std::conditional_t<Arch::kStagesResults, StagedEpilogue<kFeatures>, DirectEpilogue>;
+  using Stages = Ring<kTokens, kFeatures, kMostStages, kScaling, Engine>;
+  using Epilogue = std::conditional_t<Arch::kStagesResults, StagedEpilogue<kFeatures>,
+                                      DirectEpilogue<kSpanOf<kScaling>>>;
 
   __device__ Wide(const Plan& plan, uint8_t* shared)
       : plan_(plan),
@@ -63,6 +63,8 @@ class Wide {
   }
 
  private:
+  using Scale = ScaleOf<kScaling>;
+  static constexpr bool kIsMx = kScaling == Scaling::kMx;
   static constexpr int kLoaders = 32 * Arch::kTokenWarps;
   static constexpr auto kShared = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
 
@@ -94,8 +96,10 @@ class Wide {
     for_each_tile([&](const Tile& tile) {
       for (int first = 0; first < passes() * kFeatures; first += kFeatures) {
         const int halves[] = {feature(tile, first), feature(tile, first + kHalf)};
-        const float* first_scales = block_scales(p_.weights, tile.expert, halves[0]);
-        const float* last_scales = block_scales(p_.weights, tile.expert, halves[1] + kHalf - 1);
+        [[maybe_unused]] const float* first_scales =
+            block_scales(p_.weights, tile.expert, halves[0]);
+        [[maybe_unused]] const float* last_scales =
+            block_scales(p_.weights, tile.expert, halves[1] + kHalf - 1);
 #pragma unroll 1
         for (int group = 0; group < p_.weights.groups; ++group, at.advance(plan_.stages)) {
           Barrier& full = ring_.full[at.stage];
@@ -113,11 +117,20 @@ class Wide {
                                                      tile.expert);
             }
           }
-          if (!p_.weights.is_per_channel) {
-            copy_async(ring_.weight_scales[at.stage], first_scales + group);
-            copy_async(ring_.weight_scales[at.stage] + 1, last_scales + group);
+          Scale* scales = ring_.weight_scales[at.stage];
+          if constexpr (kIsMx) {
+            const auto copy = [&](int half) {
+              return copy_exponents(p_.weights, tile.expert, group, halves[half], kHalf,
+                                    scales + half * kHalf, full);
+            };
+            full.arrive_expecting(copy(0) + copy(1));
+          } else {
+            if (!p_.weights.is_per_channel) {
+              copy_async(scales, first_scales + group);
+              copy_async(scales + 1, last_scales + group);
+            }
+            full.arrive_after_copies();
           }
-          full.arrive_after_copies();
         }
       }
     });
@@ -161,15 +174,15 @@ class Wide {
 
     // Tiles begin at multiples of 32, so no run of so many columns lies in two blocks.
     __device__ bool is_in_first_block(int column) const { return column / 32 * 32 < boundary; }
-    __device__ float row_scale(int stage, int row) const { return ring.token_scales[stage][row]; }
-    __device__ float column_scale(int stage, int first, int) const {
-      return ring.weight_scales[stage][!is_in_first_block(first)];
+    __device__ Scale row_scale(int stage, int row) const { return ring.token_scales[stage][row]; }
+    __device__ Scale column_scale(int stage, int first, int offset) const {
+      return ring.weight_scales[stage][kIsMx ? first + offset : !is_in_first_block(first)];
     }
 
     // Gives the scale of each of a thread's totals, also once the stage has been released.
     __device__ auto scales(int stage, int row) const {
       const float upper = row_scale(stage, row), lower = row_scale(stage, row + 8);
-      const float* weights = ring.weight_scales[stage];
+      const Scale* weights = ring.weight_scales[stage];
       const float2 first{upper * weights[0], lower * weights[0]},
           last{upper * weights[1], lower * weights[1]};
       return [=](int i) {
@@ -201,7 +214,7 @@ class Wide {
     uint8_t* results = reinterpret_cast<uint8_t*>(&ring_) + plan_.epilogue_offset;
     const Epilogue epilogue(p_, schedule_, results, Arch::first_row(warp));
     for_each_tile([&](const Tile& tile) {
-      [[maybe_unused]] DirectEpilogue::Reals gate[2];
+      [[maybe_unused]] Slice<32>::Reals gate[2];
 #pragma unroll 1
       for (int pass = 0; pass < passes(); ++pass) {
         float totals[kFeatures / 2] = {};

@@ -50,7 +50,7 @@ class StagedEpilogue {
     finish();
     __syncwarp();
     p_.real == Real::kFloat16 ? write(Real::kFloat16) : write(Real::kBFloat16);
-    fence_for_async_readers();
+    fence_async_proxy();
     __syncwarp();
   }
 
@@ -60,7 +60,7 @@ class StagedEpilogue {
 #pragma unroll 1
     for (int row = top_ + lane_index() / kLanes; row < end; row += 32 / kLanes) {
       const auto* gate = reinterpret_cast<const WideSlice::Reals*>(results_[row] + column);
-      Gated<kSliceColumns>(p_, gate[0], gate[kLanes])
+      Gated<kSliceColumns, kGroup>(p_, gate[0], gate[kLanes])
           .store(p_, schedule_.route(tile, row), first + column);
     }
   }
@@ -72,6 +72,7 @@ class StagedEpilogue {
 };
 
 // Straight from the registers, which leaves Blackwell's shared memory to the stages.
+template <int kSpan>
 class DirectEpilogue {
  public:
   static constexpr int kSharedBytes = 0;
@@ -109,12 +110,15 @@ class DirectEpilogue {
 #pragma unroll 1
     for (int row = row_; row <= row_ + 8 && row < tile.rows;
          row += 8, gates = gate[1], ups = lower_ups) {
-      const Gated<32> gated(p_, gates, ups);
-      uint8_t* codes =
-          gated.store_scale(p_, schedule_.route(tile, row), first + lane_index() % 4 * 2);
+      const int route = schedule_.route(tile, row);
 #pragma unroll
-      for (int i = 0; i < 16; ++i)
-        *reinterpret_cast<uint16_t*>(codes + 8 * i) = gated.codes.at[i / 2] >> i % 2 * 16;
+      for (int span = 0; span < kGroup / kSpan; ++span) {
+        const Gated<kSpan / 4, kSpan> gated(p_, of_span(gates, span), of_span(ups, span));
+        uint8_t* codes = gated.store_scale(p_, route, first + span * kSpan + lane_index() % 4 * 2);
+#pragma unroll
+        for (int i = 0; i < kSpan / 8; ++i)
+          *reinterpret_cast<uint16_t*>(codes + 8 * i) = gated.codes.at[i / 2] >> i % 2 * 16;
+      }
     }
     __syncwarp();
   }
@@ -122,6 +126,13 @@ class DirectEpilogue {
   __device__ void finish() const {}
 
  private:
+  __device__ static auto of_span(const Reals& reals, int span) {
+    Words<kSpan / 8> part;
+#pragma unroll
+    for (int i = 0; i < kSpan / 8; ++i) part.at[i] = reals.at[span * kSpan / 8 + i];
+    return part;
+  }
+
   // Neighbouring lanes trade a pair, so that four of them write a whole sector of 32 bytes.
   template <int kCount>
   __device__ void store_reals(const Tile& tile, int first, const float (&totals)[kCount],

@@ -20,7 +20,7 @@ class Packed(NamedTuple):
     """A weight, or a stack of them, as a backend's kernels read it."""
 
     codes: Tensor  # uint8 [padded rows, whole blocks]
-    scales: Tensor  # a grid, as the encoding's block gives it
+    scales: Tensor  # a grid, as the encoding's block gives it and its format packs it
     encoding: Encoding = fp8.BLOCKWISE  # the pickles of 0.1.0 hold none; see ops/migration.py
 
     @classmethod
@@ -43,15 +43,9 @@ class Activations(NamedTuple):
     """A layer's input, once it is quantized."""
 
     codes: Tensor  # [tokens, whole groups]: uint8, or real if the format leaves them so
-    scales: Tensor  # float32 [groups, tokens or more], with any strides
+    # [groups, tokens or more], with any strides: float32, unless a backend made them for itself.
+    scales: Tensor
     format: ActivationFormat
-
-    @classmethod
-    def empty(cls, x: Tensor, format: ActivationFormat, lead: int = 0) -> "Activations":
-        tokens, depth = x.shape[0], ceil_div(lead + x.shape[1], format.columns) * format.columns
-        codes = x.new_empty((tokens, depth), dtype=torch.uint8 if format.dtype else x.dtype)
-        scales = x.new_empty((depth // format.group, scale_pitch(tokens)), dtype=torch.float32)
-        return cls(codes, scales, format)
 
     def pitched_scales(self) -> Tensor:
         """The scales as our quantizers lay them out, for kernels that take no strides."""
@@ -77,10 +71,10 @@ class Routes(NamedTuple):
     ids: Tensor  # int32 [tokens, top_k]. One of -1 is skipped; any other bad one gives NaN.
     experts: int  # on this rank
     expert_map: Tensor | None = None  # from an id to this rank's expert, or to -1
-    # From a backend that sorts them: the routes by expert, and where or how many each expert's are.
+    # From a backend that sorts them: the routes by expert, and how many each expert has.
     sorted_routes: Tensor | None = None
-    first_slots: Tensor | None = None
     counts: Tensor | None = None
+    arrivals: Tensor | None = None  # zeros, in which Triton's GEMMs count their finished tiles
     is_settled: bool = False  # a GEMM has read them, so no kernel that still runs writes them
 
     @classmethod
@@ -153,11 +147,11 @@ class Backend(ABC):
         if extra_rows or extra_columns:
             codes = pad(codes, (0, extra_columns, 0, extra_rows))
         scales = pad(scales, (0, 0, 0, extra_rows if block[0] == 1 else 0))
-        return Packed(codes.contiguous(), scales.contiguous(), rows.encoding)
+        return Packed(codes.contiguous(), format.pack_scales(scales.contiguous()), rows.encoding)
 
     def in_rows(self, packed: Packed) -> Packed:
         """Undoes the order that `arrange` gave the elements. The padding stays."""
-        return packed
+        return packed._replace(scales=packed.encoding.format.unpack_scales(packed.scales))
 
     @abstractmethod
     def quantize(
@@ -180,8 +174,9 @@ class Backend(ABC):
 
     # The stages of backends/pipeline.py. These defaults are in plain torch.
 
-    def route(self, routes: Routes) -> Routes:
-        return Routes(routes.local_ids(), routes.experts)
+    def route(self, call: "ExpertsCall") -> "ExpertsCall":
+        """With its routes as the other stages take them. It may quantize the tokens too."""
+        return call._replace(routes=Routes(call.routes.local_ids(), call.routes.experts))
 
     @abstractmethod
     def grouped_gemm(
@@ -189,16 +184,17 @@ class Backend(ABC):
     ) -> None:
         """`x` has a row for each token or for each route. A skipped route's result is undefined."""
 
-    def gated_gemm(self, call: "ExpertsCall", routes: Routes, scratch: Tensor) -> Input:
-        """Gate and up, and then `activate`. A backend may do both in one kernel."""
-        self.grouped_gemm(call.x, call.gate_up, routes, call.launches[0], scratch)
-        return self.activate(scratch, routes, call.activation, call.launches[1])
+    def gated_gemm(self, call: "ExpertsCall", scratch: Tensor) -> Input:
+        """Gate and up, and then their activated product. A backend may do both in one kernel."""
+        self.grouped_gemm(call.x, call.gate_up, call.routes, call.launches[0], scratch)
+        gate, up = scratch.float().chunk(2, dim=1)
+        gated = GATE_ACTIVATIONS[call.activation](gate) * up
+        return gated if call.launches[1].operands.activations.dtype else gated.to(scratch.dtype)
 
-    def activate(self, products: Tensor, routes: Routes, activation: str, down: Launch) -> Input:
-        """The input of `down`, from the gate's columns of `products` and then up's."""
-        gate, up = products.float().chunk(2, dim=1)
-        gated = GATE_ACTIVATIONS[activation](gate) * up
-        return gated if down.operands.activations.dtype else gated.to(products.dtype)
+    def combined_gemm(self, call: "ExpertsCall", gated: Input, scratch: Tensor) -> None:
+        """Down, and then `combine`. A backend may do both in one kernel."""
+        self.grouped_gemm(gated, call.down, call.routes, call.launches[1], scratch)
+        self.combine(scratch, call.routes, call.weights, call.out)
 
     def combine(self, products: Tensor, routes: Routes, weights: Tensor, out: Tensor) -> None:
         ids = routes.ids[..., None]

@@ -6,7 +6,7 @@ from torch import Tensor
 from blockfp8._native import load_library
 from blockfp8.backends.base import Activations, Backend, ExpertsCall, Input, Packed, Routes
 from blockfp8.backends.variants import Launch, Variant, Work
-from blockfp8.formats import fp8, q3k
+from blockfp8.formats import q3k
 from blockfp8.formats.base import ActivationFormat
 from blockfp8.formats.fp8 import FP8, Block, FP8Tensor, block_extent, grid_shape
 from blockfp8.formats.q3k import Q3KTensor
@@ -28,9 +28,8 @@ class Cpu(Backend):
         return load_library("cpu")
 
     def variants(self, device: torch.device) -> list[Variant]:
-        weights = fp8.BLOCKWISE, fp8.PER_CHANNEL, fp8.PER_GROUP, q3k.ENCODING
         work = Work.LINEAR | Work.EXPERTS
-        return [Variant(name=name, work=work, weights=weights) for name in _OPS.cpu_variants()]
+        return [Variant(name=name, work=work) for name in _OPS.cpu_variants()]
 
     def row_multiple(self, device: torch.device) -> int:
         return PANEL
@@ -39,7 +38,7 @@ class Cpu(Backend):
         return _reordered(super().arrange(rows), into_panels=True)
 
     def in_rows(self, packed: Packed) -> Packed:
-        return _reordered(packed, into_panels=False)
+        return _reordered(super().in_rows(packed), into_panels=False)
 
     def quantize(
         self, x: Tensor, format: ActivationFormat, lead: int = 0, variant: str = ""

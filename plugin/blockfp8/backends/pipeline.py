@@ -40,16 +40,20 @@ def run_experts(
         workspace = call.out.new_empty(workspace_size(count, *rows))
     gate_and_up, products = (workspace[: count * n].view(count, n) for n in rows)
 
-    routes = backend.route(call.routes)
+    call = backend.route(call)
     gated: Input
     if middle:
-        backend.grouped_gemm(call.x, call.gate_up, routes, first, gate_and_up)
+        backend.grouped_gemm(call.x, call.gate_up, call.routes, first, gate_and_up)
         gated = middle.activate(gate_and_up)
     else:
-        gated = backend.gated_gemm(call, routes, gate_and_up)
+        gated = backend.gated_gemm(call, gate_and_up)
+    routes = call.routes._replace(is_settled=True)
+    if not (middle or is_masked):
+        backend.combined_gemm(call._replace(routes=routes), gated, products)
+        return
     # Masked rows go back to their tokens' ranks, and are combined there.
     products = call.out if is_masked else products
-    backend.grouped_gemm(gated, call.down, routes._replace(is_settled=True), second, products)
+    backend.grouped_gemm(gated, call.down, routes, second, products)
     if middle:
         middle.after_down(products)
     if not is_masked:

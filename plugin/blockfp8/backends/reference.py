@@ -35,16 +35,18 @@ class Reference(Backend):
         return quantized.values.view(torch.uint8), quantized.scales
 
     def linear(self, x: Input, weight: Packed, launch: Launch, lead: int = 0) -> Tensor:
-        codes, scales, (format, block) = weight
+        codes, scales, (format, block) = self.in_rows(weight)
         x = self.quantized(x, launch, lead)
-        (tokens, depth), size = x.codes.shape, x.format.group
-        scales = repeat_scales(scales, (len(codes), depth), block, (1, size)).float()
+        (tokens, depth), size = x.codes.shape, min(x.format.group, format.blocks[0][1])
+        x_scales = x.scales.repeat_interleave(x.format.group // size, dim=0)
+        scales = repeat_scales(scales, (len(codes), depth), block, (1, size))
+        scales = format.real_scales(scales)
         operands = x.codes.view(x.format.dtype or x.codes.dtype), format.decode(codes)
         total = codes.new_zeros((tokens, len(codes)), dtype=torch.float32)
         for group in range(depth // size):
             a, b = (matrix.narrow(1, group * size, size).double() for matrix in operands)
             product = (a @ b.T).float()  # so nearly exact that the batch cannot change it
-            total += product * (x.scales[group, :tokens, None] * scales[:, group])
+            total += product * (x_scales[group, :tokens, None] * scales[:, group])
         return total.to(launch.operands.dtype)
 
     def grouped_gemm(

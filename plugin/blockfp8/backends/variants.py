@@ -10,7 +10,7 @@ from torch import Tensor
 
 from blockfp8.formats import ACTIVATIONS, ENCODINGS
 from blockfp8.formats.base import ActivationFormat, Encoding
-from blockfp8.formats.fp8 import REAL_DTYPES, are_powers_of_two
+from blockfp8.formats.fp8 import E4M3_POW2, REAL_DTYPES, are_powers_of_two
 
 
 class Work(Flag):
@@ -34,7 +34,7 @@ class Operands(NamedTuple):
 
     def with_scales(self, scales: Tensor) -> "Operands":
         """Once the weight's are known. Only Blackwell has kernels to which they matter."""
-        may_be = self.activations.pow2 and scales.is_cuda and not torch.version.hip
+        may_be = self.activations is E4M3_POW2 and scales.is_cuda and not torch.version.hip
         may_be = may_be and torch.cuda.get_device_capability(scales.device) >= (10, 0)
         return self._replace(is_pow2=may_be and are_powers_of_two(scales))
 

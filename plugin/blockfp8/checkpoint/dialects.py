@@ -8,15 +8,16 @@ from pydantic import BaseModel, BeforeValidator, Field, ValidationError, model_v
 
 from blockfp8.checkpoint.errors import CheckpointError
 from blockfp8.checkpoint.scheme import VERSION, Activations, Scheme
-from blockfp8.formats import q3k
+from blockfp8.formats import mxfp8, q3k
 from blockfp8.formats.base import Block
-from blockfp8.formats.fp8 import ACTIVATION_BLOCK, CHANNEL_BLOCK, TENSOR_BLOCK, WEIGHT_BLOCK
+from blockfp8.formats.fp8 import CHANNEL_BLOCK, TENSOR_BLOCK, WEIGHT_BLOCK
 
 WITHOUT_US = "Serve it without --quantization blockfp8"
 INSTEAD = f"{WITHOUT_US}, or give blockfp8 the BF16 model that it was made from."
 
 _AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 _Block = tuple[Literal[1, 128], Literal[128]]
+_MxBlock = tuple[Literal[1, 32], Literal[32]]
 _Unused = Annotated[dict[str, Any], Field(max_length=0)] | None
 _SKIP_LISTS = "modules_to_not_convert", "ignored_layers", "ignore", "exclude_modules"
 
@@ -40,18 +41,30 @@ class _Reader(BaseModel):
 class _Fp8(_Reader):
     """DeepSeek, Qwen, MiniMax, transformers and AutoFP8."""
 
-    weight_block_size: _Block | None = None
+    weight_block_size: _Block | _MxBlock | None = None
     activation_scheme: Annotated[Literal["dynamic", "static"], _AnyCase] = "dynamic"
     fmt: Annotated[Literal["e4m3", "e4m3fn", "float8_e4m3fn"] | None, _AnyCase] = None
     expert_dtype: Literal["fp8", "mxfp4"] | None = None
     store_dtype: str | None = None  # another name for it
 
     def scheme(self) -> Scheme:
-        dynamic: Activations = "1x128" if self.weight_block_size else "per-token"
+        block = self.weight_block_size or TENSOR_BLOCK
+        by_width: dict[int, Activations] = {128: "1x128", 32: "1x32", -1: "per-token"}
+        dynamic = by_width[block[1]]
         activations = "static" if self.activation_scheme == "static" else dynamic
         other = "fp8" if "mxfp4" in (self.expert_dtype, self.store_dtype) else None
-        block = self.weight_block_size or TENSOR_BLOCK
         return self._scheme([block], activations, other_method=other)
+
+
+class _Mxfp8(_Reader):
+    """MiniMax's."""
+
+    weight_block_size: _MxBlock = (1, 32)
+    moe_quant_algo: str | None = None  # of experts in another format
+
+    def scheme(self) -> Scheme:
+        other = "mxfp8" if self.moe_quant_algo else None
+        return self._scheme([self.weight_block_size], "1x32", other_method=other)
 
 
 class _Fbgemm(_Reader):
@@ -65,7 +78,7 @@ class _Fp8Arguments(BaseModel):
     type: Literal["float"]
     num_bits: Literal[8] = 8
     symmetric: Literal[True] = True
-    group_size: Literal[128, -1] | None = None
+    group_size: Literal[32, 128, -1] | None = None
     actorder: Literal[False, "weight", "static"] | None = None  # the others reorder columns
 
 
@@ -81,7 +94,7 @@ class _Weights(_Fp8Arguments):
             return WEIGHT_BLOCK if isinstance(self.block_structure, str) else self.block_structure
         if self.strategy == "channel" or self.group_size == -1:
             return CHANNEL_BLOCK
-        return ACTIVATION_BLOCK if self.group_size else TENSOR_BLOCK
+        return (1, self.group_size) if self.group_size else TENSOR_BLOCK
 
 
 class _Inputs(_Fp8Arguments):
@@ -92,8 +105,8 @@ class _Inputs(_Fp8Arguments):
     def activations(self) -> Activations:
         if not self.dynamic:
             return "static"
-        if self.group_size == 128:
-            return "1x128"
+        if self.group_size in (32, 128):
+            return "1x128" if self.group_size == 128 else "1x32"
         return "per-token" if self.strategy == "token" else "per-tensor"
 
 
@@ -112,9 +125,9 @@ class _Group(BaseModel):
 
 
 def _is_other_format(group: object) -> bool:
-    """Integers, FP4 or MXFP8."""
+    """Integers or FP4."""
     match group:
-        case {"weights": {"type": "int"} | {"num_bits": 4} | {"group_size": 32}}:
+        case {"weights": {"type": "int"} | {"num_bits": 4}}:
             return True
     return False
 
@@ -157,6 +170,7 @@ _MODELOPT_ALGORITHMS: dict[str, tuple[Block, Activations]] = {
     "fp8_per_channel_per_token": (CHANNEL_BLOCK, "per-token"),
     "fp8_pb_wo": (WEIGHT_BLOCK, "1x128"),  # only weights have stored scales
     "fp8_block_scales": (WEIGHT_BLOCK, "1x128"),
+    "mxfp8": (mxfp8.BLOCK, "1x32"),
 }
 
 
@@ -167,12 +181,17 @@ class _ModelOptLayer(BaseModel):
 class _ModelOpt(_Reader):
     quant_algo: Annotated[
         Literal[
-            "fp8", "fp8_per_channel_per_token", "fp8_pb_wo", "fp8_block_scales", "mixed_precision"
+            "fp8",
+            "fp8_per_channel_per_token",
+            "fp8_pb_wo",
+            "fp8_block_scales",
+            "mxfp8",
+            "mixed_precision",
         ],
         _AnyCase,
     ]
     quantized_layers: dict[str, _ModelOptLayer] | None = None  # for mixed precision
-    group_size: Literal[16, 128] | None = None  # 16 is that of the NVFP4 layers beside ours
+    group_size: Literal[16, 32, 128] | None = None  # 16 is that of the NVFP4 layers beside ours
     kv_cache_quant_algo: Annotated[Literal["fp8", "none"] | None, _AnyCase] = None
     kv_cache_scheme: _KvCache | None = None
 
@@ -221,7 +240,9 @@ class _Q3K(_Reader):
 class _OwnFp8(_Reader):
     """Our own, for FP8 that other libraries would misread."""
 
-    weight_block_sizes: list[_Block | tuple[Literal[1, -1], Literal[-1]]] = Field(min_length=1)
+    weight_block_sizes: list[_Block | _MxBlock | tuple[Literal[1, -1], Literal[-1]]] = Field(
+        min_length=1
+    )
     activations: Activations
     has_kv_cache_scales: bool = False
 
@@ -249,6 +270,8 @@ def _reader_for(config: Mapping[Any, Any]) -> tuple[type[_Reader], Mapping[Any, 
     name = method.lower().replace("_", "-") if isinstance(method, str) else method
     if name == "fp8":
         return _Fp8, config
+    if name == "mxfp8":
+        return _Mxfp8, config
     if name == "fbgemm-fp8":
         return _Fbgemm, config
     if name == "compressed-tensors":
@@ -287,5 +310,5 @@ def _describe(config: Any, problem: Any) -> str:
 def _refusal(found: str) -> CheckpointError:
     return CheckpointError(
         f"this checkpoint's quantization_config has {found}. blockfp8 runs FP8 (e4m3) weights with "
-        f"a scale for each 128x128 block, 1x128 group, channel or tensor. {INSTEAD}"
+        f"a scale for each 128x128 block, 1x128 group, channel or tensor, and MXFP8. {INSTEAD}"
     )

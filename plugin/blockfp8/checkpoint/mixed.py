@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from blockfp8.checkpoint.files import Header
 from blockfp8.checkpoint.weights import FOREIGN, FP8_NAME, REAL_NAMES
 
-_MXFP8_GROUP = 32
 _WEIGHT = re.compile(r"(\.weight|_proj|_blocks)$")
 _WITHIN_EXPERTS = re.compile(r"(?<=\.experts)\.\d+\.\w+$")
 
@@ -21,12 +20,7 @@ def split_by_owner(headers: Mapping[str, Header]) -> tuple[dict[str, Header], se
 def _shows_other_format(name: str, headers: Mapping[str, Header]) -> bool:
     if not _WEIGHT.search(name):
         return bool(FOREIGN.search(name))
-    weight, scale = headers[name], headers.get(f"{name}_scale")
-    if weight.dtype != FP8_NAME:
-        return weight.dtype not in REAL_NAMES
-    if not (scale and scale.shape[1:] and scale.dtype in ("U8", "F8_E8M0")):
-        return False
-    return (*scale.shape[:-1], scale.shape[-1] * _MXFP8_GROUP) == weight.shape
+    return headers[name].dtype not in (FP8_NAME, *REAL_NAMES)
 
 
 def _parent(name: str) -> str:

@@ -6,12 +6,13 @@ from typing import Literal
 import torch
 
 from blockfp8.backends.variants import Operands
+from blockfp8.formats import fp8, mxfp8
 from blockfp8.formats.base import Block, Encoding
-from blockfp8.formats.fp8 import FORMAT, WEIGHT_BLOCK
+from blockfp8.formats.fp8 import WEIGHT_BLOCK
 
 VERSION = 1  # of our own checkpoints; see docs/checkpoints.md and docs/q3k.md
 
-Activations = Literal["1x128", "per-token", "per-tensor", "static", "unquantized"]
+Activations = Literal["1x128", "1x32", "per-token", "per-tensor", "static", "unquantized"]
 
 
 @dataclass(frozen=True)
@@ -20,8 +21,8 @@ class Scheme:
 
     pow2: bool = False  # activation scales are rounded up to powers of two
     skipped: tuple[str, ...] = ()  # modules that it says were left unquantized
-    blocks: tuple[Block, ...] = (WEIGHT_BLOCK,)  # each FP8 weight is in one of these
-    activations: Activations = "1x128"  # what it asks for; we run 1x128, or leave them unquantized
+    blocks: tuple[Block, ...] = (WEIGHT_BLOCK,)  # each e4m3 weight is in one of these
+    activations: Activations = "1x128"  # what it asks for; see `activations_note`
     has_kv_cache_scales: bool = False
     dialect: str = "fp8"
     other_encodings: tuple[Encoding, ...] = ()  # that a weight may have in place of FP8
@@ -29,7 +30,9 @@ class Scheme:
 
     @property
     def fp8_encodings(self) -> tuple[Encoding, ...]:
-        return tuple(Encoding(FORMAT, block) for block in self.blocks)
+        """Configs tell MXFP8 by its blocks."""
+        formats = (mxfp8 if width == mxfp8.SPAN else fp8 for _, width in self.blocks)
+        return tuple(Encoding(each.FORMAT, b) for each, b in zip(formats, self.blocks, strict=True))
 
     def operands(self, weight: Encoding, dtype: torch.dtype) -> Operands:
         """What a kernel must take to run such a weight in a model of `dtype`."""
@@ -38,7 +41,7 @@ class Scheme:
 
     @property
     def activations_note(self) -> str | None:
-        if self.activations in ("1x128", "unquantized"):
+        if self.activations in ("1x128", "1x32", "unquantized"):
             return None
         return (
             f"the checkpoint asks for {self.activations} activations. Its weights are served "

@@ -33,7 +33,7 @@ def is_rearranged(weight: Weight, block: Block, config: ModelConfig) -> bool:
     if weight.projection in _SHUFFLED_HEADS and ".attention." in weight.name:
         if block[0] == 1:  # vLLM permutes only per-channel scales, and only under this name
             return not (block[1] == -1 and str(weight.scale).endswith(".qscale_weight"))
-        return block[0] == GROUP and GROUP % (config.count("head_dim") or GROUP) > 0
+        return block[0] > 0 and block[0] % (config.count("head_dim") or GROUP) > 0
     if config.model_type.startswith("llama4") and weight.projection in ("q_proj", "k_proj"):
         # vLLM permutes a `weight_scale` as if it had a row for each of the weight's, and no other.
         return str(weight.scale).endswith(".weight_scale") != (block[0] == 1) and block[0] != -1
@@ -103,8 +103,8 @@ def _flaw(weight: Weight, block: Block, config: ModelConfig) -> str | None:
         return f"{weight.scale} is one scale for all experts, which vLLM does not pass on to us"
     # vLLM gives half of the scales to the gate and half to up, wherever the blocks lie.
     is_joined = weight.is_expert and weight.projection == "gate_up_proj"
-    if is_joined and block[0] == GROUP and rows % (2 * GROUP):
-        return f"{name} joins gate and up at row {rows // 2}, inside a 128-block that has one scale"
+    if is_joined and block[0] > 1 and rows % (2 * block[0]):
+        return f"{name} joins gate and up at row {rows // 2}, inside a {block[0]}-block"
     if is_rearranged(weight, block, config):
         return f"vLLM rearranges {name} as it loads, but not its scales"
     return None

@@ -217,13 +217,16 @@ def compare(
 def convert(
     src: Model,
     dst: Annotated[Path, typer.Argument(help="A new or empty folder.")],
-    format: Annotated[Literal["fp8", "compressed-tensors", "q3k", "bf16"], typer.Option()],
+    format: Annotated[Literal["fp8", "compressed-tensors", "mxfp8", "q3k", "bf16"], typer.Option()],
     block: Annotated[
         Literal["128x128", "tensor"] | None,
         typer.Option(help="What shares a scale.", show_default="128x128, or as in an FP8 source"),
     ] = None,
     pow2: Annotated[
-        bool, typer.Option("--pow2", help="Make scales powers of two (UE8M0).")
+        bool,
+        typer.Option(
+            "--pow2", help="Make scales powers of two (UE8M0). It rounds FP8 a second time."
+        ),
     ] = False,
     ignore: Annotated[
         list[str] | None,

@@ -9,6 +9,7 @@ from blockfp8.checkpoint.model import QUANTIZATION_KEYS, ModelConfig
 from blockfp8.checkpoint.roles import TIED_HEAD, tower_of
 from blockfp8.checkpoint.scheme import VERSION, Activations, Scheme
 from blockfp8.checkpoint.weights import Weight
+from blockfp8.formats import mxfp8
 from blockfp8.formats.fp8 import ACTIVATION_BLOCK, CHANNEL_BLOCK, TENSOR_BLOCK, WEIGHT_BLOCK, Block
 
 _OUTSIDE_THE_LAYERS = "[^0-9]*$"
@@ -97,7 +98,10 @@ def _own_label(format: str) -> dict[str, Any]:
 
 def _compressed_tensors_config(scheme: Scheme) -> dict[str, Any]:
     e4m3 = {"type": "float", "num_bits": 8, "symmetric": True, "dynamic": False}
+    mx = {"strategy": "group", "group_size": mxfp8.SPAN, "scale_dtype": "torch.uint8"}
+    storage = "mxfp8-quantized" if scheme.blocks[0] == mxfp8.BLOCK else "float-quantized"
     weights: dict[Block, dict[str, Any]] = {
+        mxfp8.BLOCK: mx,
         WEIGHT_BLOCK: {"strategy": "block", "block_structure": WEIGHT_BLOCK},
         ACTIVATION_BLOCK: {"strategy": "group", "group_size": 128},
         CHANNEL_BLOCK: {"strategy": "channel"},
@@ -105,6 +109,7 @@ def _compressed_tensors_config(scheme: Scheme) -> dict[str, Any]:
     }
     inputs: dict[Activations, dict[str, Any] | None] = {
         "1x128": e4m3 | {"strategy": "group", "group_size": 128, "dynamic": True},
+        "1x32": e4m3 | mx | {"dynamic": True},
         "per-token": e4m3 | {"strategy": "token", "dynamic": True},
         "per-tensor": e4m3 | {"strategy": "tensor", "dynamic": True},
         "static": e4m3 | {"strategy": "tensor"},
@@ -112,13 +117,13 @@ def _compressed_tensors_config(scheme: Scheme) -> dict[str, Any]:
     }
     group = {
         "targets": ["Linear"],
-        "format": "float-quantized",
+        "format": storage,
         "weights": e4m3 | weights[scheme.blocks[0]],
         "input_activations": inputs[scheme.activations],
     }
     return {
         "quant_method": "compressed-tensors",
-        "format": "float-quantized",
+        "format": storage,
         "quantization_status": "compressed",
         "config_groups": {"group_0": group},
         "kv_cache_scheme": inputs["static"] if scheme.has_kv_cache_scales else None,

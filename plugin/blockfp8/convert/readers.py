@@ -56,7 +56,7 @@ def _cause(weight: Weight, block: Block, dialect: str, source: Checkpoint) -> st
         if weight.encoding or not is_known:
             return "are stacks of experts, whose scales transformers ignores"
     if not _is_on_the_grid(weight, block, dialect):
-        return f"are off the grid of {GROUP}, which other libraries need"
+        return f"are off the grid of {max(block)}, which other libraries need"
     return None
 
 
@@ -67,4 +67,4 @@ def _is_on_the_grid(weight: Weight, block: Block, dialect: str) -> bool:
     ends_the_layer = fused_with(weight.projection)[-1] == weight.projection and parts == 1
     may_be_partial = dialect == "compressed-tensors" and ends_the_layer and not weight.is_expert
     rows_fit = block[0] != GROUP or may_be_partial or rows % (parts * GROUP) == 0
-    return rows_fit and (block[1] != GROUP or columns % GROUP == 0)
+    return rows_fit and (block[1] == -1 or columns % block[1] == 0)

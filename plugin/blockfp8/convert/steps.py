@@ -23,7 +23,7 @@ from blockfp8.checkpoint.scales import (
 from blockfp8.checkpoint.scheme import Scheme
 from blockfp8.checkpoint.weights import REAL_NAMES, Weight
 from blockfp8.convert.target import Target, spellings
-from blockfp8.formats import FORMATS, Quantized, q3k
+from blockfp8.formats import FORMATS, Quantized, fp8, q3k
 from blockfp8.formats.base import Encoding
 from blockfp8.formats.fp8 import (
     GROUP,
@@ -78,7 +78,8 @@ class Planner:
         taken |= {companion(w.name, kind) for w in scaled for kind in (*INPUT_SCALES, *ZERO_POINTS)}
         for name in sorted(headers.keys() - taken, key=lambda name: (*headers[name][3:], name)):
             weight, encoding = weights.get(name), self._target.encodings.get(name)
-            if weight and encoding and scheme and weight.format is not encoding.format:
+            again = self._target.rounds_fp8_again and weight and weight.format is fp8.FORMAT
+            if weight and encoding and scheme and (again or weight.format is not encoding.format):
                 yield from self._quantize(weight, encoding, scheme)
             elif weight and encoding and scheme and weight.scale:
                 yield self._relabel(weight, encoding, scheme)
@@ -225,6 +226,7 @@ class Planner:
     def _stored_scales(self, weight: Weight) -> Tensor:
         assert weight.scale and weight.encoding
         scales = read_scales(weight.scale, self._folder.read(self._source.headers[weight.scale]))
+        scales = weight.encoding.format.own_scales(weight.scale, scales)
         grid = grid_shape(weight.shape, weight.as_stored(weight.encoding.block))
         return scales.expand(grid) if weight.shares_scale else scales.view(grid)
 
@@ -250,7 +252,8 @@ def _is_better_unstacked(stack: Weight, scheme: Scheme, source: Checkpoint) -> b
     splits_a_block = WEIGHT_BLOCK in scheme.blocks and width % GROUP > 0
     is_usual = ".mlp.experts." in stack.name and not stack.is_transposed
     is_usual |= source.config.model_type == "granitemoehybrid"  # vLLM takes no block stacks there
-    needs_rows = bool(scheme.other_encodings) and stack.is_transposed  # their blocks lie in rows
+    lies_in_rows = bool(scheme.other_encodings) or any(height == 1 for height, _ in scheme.blocks)
+    needs_rows = lies_in_rows and stack.is_transposed
     is_for_others = scheme.dialect in ("fp8", "compressed-tensors")
     return is_usual or splits_a_block or needs_rows or is_for_others
 
@@ -262,12 +265,15 @@ def _round(name: str, reals: Tensor, encoding: Encoding, pow2: bool) -> tuple[Qu
         if math.isnan(error):
             raise CheckpointError(f"{name} holds {q3k.UNFIT_VALUES}")
         return blocks, error
-    rounded = FP8Tensor(*Cpu.quantize_matrix(reals, encoding.block, pow2), encoding.block)
+    format, block = encoding
+    pow2 |= format.needs_pow2
+    rounded = FP8Tensor(*Cpu.quantize_matrix(reals, block, pow2), block)
     if not rounded.scales.isfinite().all():
         raise CheckpointError(f"{name} holds NaN or infinity")
     if pow2:
         keep_finite(rounded, reals.dtype)
-    return rounded, Cpu.rounding_error(reals, rounded)
+    stored = format.from_stored(rounded.values, format.own_scales(name, rounded.scales), block)
+    return stored, Cpu.rounding_error(reals, rounded)
 
 
 def _pieces(header: Header) -> Iterator[Header]:

@@ -17,11 +17,11 @@ from blockfp8.checkpoint.servable import is_rearranged
 from blockfp8.checkpoint.shards import MISTRAL
 from blockfp8.checkpoint.weights import REAL_NAMES, Weight
 from blockfp8.convert.readers import misread_weights
-from blockfp8.formats import BLOCK_NAMES, fp8, q3k
+from blockfp8.formats import BLOCK_NAMES, fp8, mxfp8, q3k
 from blockfp8.formats.base import Block, Encoding
 from blockfp8.formats.fp8 import ACTIVATION_BLOCK, CHANNEL_BLOCK, GROUP, TENSOR_BLOCK, WEIGHT_BLOCK
 
-Format = Literal["fp8", "compressed-tensors", "q3k", "bf16"]
+Format = Literal["fp8", "compressed-tensors", "mxfp8", "q3k", "bf16"]
 
 # At most this share of the weights is left unquantized so that other libraries can read the rest.
 MAX_SPARED = 1 / 3
@@ -33,7 +33,16 @@ _SPELLINGS = {
 }
 _EXPERTS_WEIGHT = re.compile(r"\.(experts|moe)\.(?!.*(bias|norm))")
 _ONLY_OURS = "So the folder is labelled blockfp8, and other libraries will refuse it."
-_INAPPLICABLE = {"bf16": ["--block", "--pow2", "--ignore", "--keep-fp8"], "q3k": ["--block"]}
+_INAPPLICABLE = {
+    "bf16": ["--block", "--pow2", "--ignore", "--keep-fp8"],
+    "mxfp8": ["--block", "--pow2", "--keep-fp8"],
+    "q3k": ["--block"],
+}
+_ROUNDS_AGAIN = (
+    "--pow2 rounds these FP8 weights a second time, and so adds the error that is printed last. "
+    "It buys Blackwell's native rate. From the BF16 model it would add none."
+)
+_MXFP8 = Scheme(blocks=(mxfp8.BLOCK,), activations="1x32", dialect="compressed-tensors")
 
 
 @dataclass(frozen=True)
@@ -50,6 +59,7 @@ class Target:
     scheme: Scheme | None  # None for BF16
     encodings: Mapping[str, Encoding] = field(default_factory=dict)  # of what ends up quantized
     notes: tuple[str, ...] = ()  # where that differs from what the user may expect, and why
+    rounds_fp8_again: bool = False
 
 
 def choose_target(source: Checkpoint, request: Request) -> Target:
@@ -78,9 +88,15 @@ def choose_target(source: Checkpoint, request: Request) -> Target:
         block = request.block or WEIGHT_BLOCK
         activations: Activations = "1x128" if block == WEIGHT_BLOCK else "per-token"
         scheme = Scheme(request.pow2, (), (block,), activations, dialect=request.format)
+        scheme = _MXFP8 if request.format == "mxfp8" else scheme
+    if again := request.pow2 and not scheme.pow2:
+        # Static scales of inputs were measured under the old weights, and are no powers of two.
+        activations = "per-token" if scheme.activations == "static" else scheme.activations
+        scheme = replace(scheme, pow2=True, activations=activations)
     finish = _with_q3k if request.format == "q3k" else _with_a_true_label
     target = finish(source, request, scheme, chosen)
-    return replace(target, notes=(*target.notes, *_stay_unquantized(spared)))
+    notes = *target.notes, *_stay_unquantized(spared), *[_ROUNDS_AGAIN] * again
+    return replace(target, notes=notes, rounds_fp8_again=again)
 
 
 def spellings(source: Checkpoint, dialect: str) -> tuple[str, str]:
@@ -202,14 +218,16 @@ def _summarize(causes: Mapping[str, str]) -> list[str]:
 def _same_values(source: Checkpoint, scheme: Scheme, request: Request) -> Scheme:
     """A scale may be repeated over smaller blocks, and nothing else may change."""
     stored = {weight.encoding for weight in source.weights.values() if weight.encoding}
+    formats = {encoding.format for encoding in stored}
+    if request.format == "mxfp8" and formats == {mxfp8.FORMAT}:
+        return replace(scheme, blocks=_MXFP8.blocks, dialect=_MXFP8.dialect)
+    if request.format == "mxfp8" or mxfp8.FORMAT in formats:
+        raise _from_the_source(request, sorted(format.name for format in formats))
     blocks = {block for format, block in stored if format is fp8.FORMAT}
     if request.format == "q3k":
         block = ACTIVATION_BLOCK if any(height == 1 for height, _ in blocks) else WEIGHT_BLOCK
     elif q3k.ENCODING in stored:
-        raise CheckpointError(
-            f"--format {request.format} would round Q3_K weights a second time. Convert from the "
-            "model that they were made from."
-        )
+        raise _from_the_source(request, [q3k.FORMAT.name])
     else:
         block = request.block or (
             fp8.FORMAT.kernel_block(blocks) if len(blocks) > 1 else min(blocks)
@@ -217,8 +235,6 @@ def _same_values(source: Checkpoint, scheme: Scheme, request: Request) -> Scheme
     if blocks - {block, TENSOR_BLOCK} and request.block:
         option = "--block tensor" if block == TENSOR_BLOCK else "--block 128x128"
         raise _would_round_again(option, f"weights with {BLOCK_NAMES[max(blocks - {block})]}")
-    if request.pow2 and not scheme.pow2:
-        raise _would_round_again("--pow2", "the weights")
     if request.format == "fp8" and block == CHANNEL_BLOCK:
         raise CheckpointError(
             "--format fp8 has no scales per channel, and would round the weights a second time. "
@@ -227,6 +243,13 @@ def _same_values(source: Checkpoint, scheme: Scheme, request: Request) -> Scheme
     if scheme.activations == "static" and block[1] == GROUP:  # vLLM takes no such pair
         scheme = replace(scheme, activations="1x128")
     return replace(scheme, blocks=(block,), dialect=request.format)
+
+
+def _from_the_source(request: Request, formats: list[str]) -> CheckpointError:
+    return CheckpointError(
+        f"--format {request.format} would round {' and '.join(formats)} weights a second time. "
+        "Convert from the model that they were made from."
+    )
 
 
 def _would_round_again(option: str, what: str) -> CheckpointError:

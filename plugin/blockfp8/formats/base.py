@@ -31,6 +31,7 @@ class Format(ABC):
     dtype: ClassVar[torch.dtype]  # of a weight in a checkpoint
     has_scale_tensor: ClassVar[bool]  # else a checkpoint holds the scales inside the weight
     scale_dtype: ClassVar[torch.dtype]
+    needs_pow2: ClassVar[bool] = False  # its scales can only be powers of two
     blocks: ClassVar[tuple[Block, ...]]  # that kernels take, coarsest first
     # Weights are padded to multiples of so many inputs, and cut only between them.
     columns: ClassVar[int]
@@ -92,6 +93,21 @@ class Format(ABC):
     @abstractmethod
     def decode(self, codes: Tensor) -> Tensor:
         """What the scales multiply, in a dtype that holds it exactly."""
+
+    def real_scales(self, scales: Tensor) -> Tensor:
+        """In float32."""
+        return scales.float()
+
+    def own_scales(self, name: str, reals: Tensor) -> Tensor:
+        """Undoes `real_scales`, for a tensor of scales. It rounds none."""
+        return reals
+
+    def pack_scales(self, scales: Tensor) -> Tensor:
+        """From their grid to what kernels read."""
+        return scales
+
+    def unpack_scales(self, scales: Tensor) -> Tensor:
+        return scales
 
 
 class Encoding(NamedTuple):

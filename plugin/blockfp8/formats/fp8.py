@@ -42,17 +42,8 @@ class FP8Tensor:
     block: Block = WEIGHT_BLOCK
 
     def __post_init__(self) -> None:
-        check_tensor("values", self.values, (FP8,))
         check_tensor("scales", self.scales, (torch.float32,))
-        object.__setattr__(self, "block", check_block(self.block))
-        grid = grid_shape(self.values.shape, self.block)
-        if self.scales.shape != grid:
-            raise ValueError(
-                f"values of shape {tuple(self.values.shape)} in blocks of {self.block} "
-                f"need scales of shape {grid}, not {tuple(self.scales.shape)}"
-            )
-        if self.scales.device != self.values.device:
-            raise ValueError(f"values are on {self.values.device}, scales on {self.scales.device}")
+        object.__setattr__(self, "block", check_grid(self.values, self.scales, self.block))
 
     @property
     def encoding(self) -> Encoding:
@@ -176,6 +167,19 @@ def check_block(block: object) -> Block:
         case (int(height), int(width)) if all(size > 0 or size == -1 for size in (height, width)):
             return height, width
     raise ValueError(f"block must be two sizes, each positive or -1, not {block!r}")
+
+
+def check_grid(values: Tensor, scales: Tensor, block: object) -> Block:
+    check_tensor("values", values, (FP8,))
+    block = check_block(block)
+    if scales.shape != (grid := grid_shape(values.shape, block)):
+        raise ValueError(
+            f"values of shape {tuple(values.shape)} in blocks of {block} "
+            f"need scales of shape {grid}, not {tuple(scales.shape)}"
+        )
+    if scales.device != values.device:
+        raise ValueError(f"values are on {values.device}, scales on {scales.device}")
+    return block
 
 
 def block_extent(shape: tuple[int, ...], block: Block) -> Block:

@@ -23,15 +23,15 @@ def check_input(
 def check_weight(name: str, weight: Quantized, axes: int) -> None:
     if not isinstance(weight, Quantized):
         raise TypeError(
-            f"{name} must be an FP8Tensor or a Q3KTensor, as from blockfp8.quantize or "
-            f"quantize_q3k, not {type(weight).__name__}"
+            f"{name} must be an FP8Tensor, an MXFP8Tensor or a Q3KTensor, as from "
+            f"blockfp8.quantize, quantize_mxfp8 or quantize_q3k, not {type(weight).__name__}"
         )
     if len(weight.shape) != axes:
         raise ValueError(f"{name} must have {axes} axes, not the shape {list(weight.shape)}")
     stored, scales = weight.encoding.format.to_stored(weight)
     weight.encoding.format.check(name, stored)
     if scales is not None:
-        check_scales(name, scales)
+        check_scales(name, weight.encoding.format.real_scales(scales))
 
 
 def check_scales(name: str, scales: Tensor) -> None:

@@ -122,7 +122,7 @@ class PackedLayer(nn.Module, ABC):
         for name, tensor in given.items():
             own = stored[name]
             is_scale = name.endswith(SCALE_SUFFIX)
-            check_tensor(name, tensor, REAL_DTYPES if is_scale else (own.dtype,))
+            check_tensor(name, tensor, REAL_DTYPES if own.dtype in REAL_DTYPES else (own.dtype,))
             if tensor.shape != own.shape:
                 raise ValueError(f"{name} must be {list(own.shape)}, not {list(tensor.shape)}")
             partner = name.removesuffix(SCALE_SUFFIX) if is_scale else name + SCALE_SUFFIX

@@ -62,6 +62,8 @@ class Linear(PackedLayer):
     def _multiply(self, x: Tensor | Activations, like: Tensor, dtype: torch.dtype) -> Tensor:
         if self.in_features:
             backend, [operands] = self._kernels[dtype]
+            if isinstance(x, Activations):  # whose scales may be anything
+                operands = operands._replace(is_pow2=False)
             return self._placement.multiply(backend, operands, x, *self.packed[:2], self.bias)
         y = like.new_zeros((*like.shape[:-1], self.out_features), dtype=dtype)
         return y if self.bias is None else y.add_(self.bias)

@@ -11,7 +11,7 @@ from blockfp8.backends.base import Backend, Input, Packed
 from blockfp8.backends.variants import Operands
 from blockfp8.formats import Quantized
 from blockfp8.formats.base import Encoding
-from blockfp8.formats.fp8 import GROUP, FP8Tensor, ceil_div, grid_shape
+from blockfp8.formats.fp8 import ceil_div, grid_shape
 from blockfp8.formats.grid import cover, repeat_scales, stack_rows
 from blockfp8.ops import opaque
 
@@ -83,17 +83,20 @@ def join_shards(
 
 def regrid(weight: Quantized) -> Quantized:
     """The same weight in a block size that backends pack. Scales are repeated, never changed."""
-    if not isinstance(weight, FP8Tensor):
+    format, (height, width) = weight.encoding
+    values, scales = format.to_stored(weight)
+    if scales is None:
         return weight
-    height, width = weight.block
-    if height not in (1, GROUP, -1) or width not in (GROUP, -1):
+    size = format.blocks[0][1]
+    if height not in (1, size, -1) or width not in (size, -1):
         raise ValueError(
-            f"a weight in blocks of {weight.block} cannot be multiplied: blocks must be "
-            f"1, {GROUP} or -1 rows high and {GROUP} or -1 columns wide"
+            f"a weight in blocks of {(height, width)} cannot be multiplied: blocks must be "
+            f"1, {size} or -1 rows high and {size} or -1 columns wide"
         )
-    block = weight.encoding.format.kernel_block([weight.block])
-    scales = repeat_scales(weight.scales, weight.values.shape, weight.block, block)
-    return FP8Tensor(weight.values, scales, block)
+    block = format.kernel_block([(height, width)])
+    return format.from_stored(
+        values, repeat_scales(scales, values.shape, (height, width), block), block
+    )
 
 
 def cut_out(rows: Packed, shape: tuple[int, ...], encoding: Encoding) -> Quantized:

@@ -5,8 +5,9 @@ from torch import Tensor
 
 from blockfp8.backends.cpu import Cpu
 from blockfp8.backends.variants import Operands, Work
-from blockfp8.formats import fp8, q3k
+from blockfp8.formats import fp8, mxfp8, q3k
 from blockfp8.formats.fp8 import ACTIVATION_BLOCK, FP8, REAL_DTYPES, Block, FP8Tensor
+from blockfp8.formats.mxfp8 import MXFP8Tensor
 from blockfp8.formats.q3k import Q3KTensor
 from blockfp8.ops.selection import BACKENDS, NoBackend, choose
 
@@ -74,6 +75,13 @@ def quantize(x: Tensor, block: Block = fp8.WEIGHT_BLOCK, pow2: bool = False) -> 
     fp8.grid_shape(x.shape, block)  # refuses fewer than two axes
     values, scales = _quantize(x.detach(), *block, pow2)
     return FP8Tensor(values, scales, block)
+
+
+def quantize_mxfp8(x: Tensor) -> MXFP8Tensor:
+    """Gives each 32 values of a row the least power of two under which they fit."""
+    quantized = quantize(x, mxfp8.BLOCK, pow2=True)
+    scales = quantized.scales.nan_to_num(torch.inf, torch.inf)  # whose exponent is e8m0's NaN
+    return MXFP8Tensor(quantized.values, mxfp8.FORMAT.own_scales("x", scales))
 
 
 def quantize_q3k(x: Tensor) -> Q3KTensor:

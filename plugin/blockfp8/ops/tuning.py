@@ -1,8 +1,8 @@
 """Times a layer's most promising launches on this card, so that its speed rests on no guess."""
 
+import logging
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from statistics import median
 from typing import Any
 
@@ -11,6 +11,8 @@ import torch
 from blockfp8.backends.base import Packed
 from blockfp8.ops.choice import Launches, Timings, cost_of, name_of
 from blockfp8.ops.warmup import Warmup
+
+logger = logging.getLogger(__name__)
 
 # No new timing begins after so long. One takes well under a second.
 SECONDS = 18.0
@@ -47,8 +49,11 @@ def measure(
         for job, weights in jobs.items():
             candidates = promising(job.chooser.candidates(tokens))
             if time.monotonic() < deadline and weights and candidates[1:]:
-                with suppress(torch.OutOfMemoryError), torch.cuda.device(job.chooser.device):
-                    timings[job][tokens] = _time(job, weights, tokens, candidates)
+                try:
+                    with torch.cuda.device(job.chooser.device):
+                        timings[job][tokens] = _time(job, weights, tokens, candidates)
+                except RuntimeError as error:  # which is all that our ops say of a lack of memory
+                    logger.warning("blockfp8: not tuning a layer at %d tokens: %s", tokens, error)
     torch.cuda.empty_cache()
     return timings
 

@@ -5,11 +5,13 @@ A job holds shapes only. Layers that are alike give equal jobs, and need only on
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import product
 
 import torch
 
 from blockfp8.backends.base import ExpertsCall, Packed, Routes
-from blockfp8.backends.pipeline import run_experts
+from blockfp8.backends.pipeline import Middle, run_experts
+from blockfp8.backends.triton import MOST_COMBINED_TOKENS
 from blockfp8.backends.variants import Gemm
 from blockfp8.formats.fp8 import grid_shape
 from blockfp8.ops.choice import Chooser, Launches
@@ -22,11 +24,15 @@ class Warmup:
     lead: int = 0
     activation: str | None = None  # of a layer of experts
     top_k: int = 1
+    has_steps: bool = False  # of its own between the GEMMs, which then fuse nothing
 
     def run(self) -> None:
         chosen = (self.chooser.choose(1 << power) for power in range(18))
-        # A split changes the type of the GEMM's result, and so is another kernel.
-        distinct = {tuple((one.variant, one.splits > 1) for one in each): each for each in chosen}
+        # One that splits, or that quantizes, is another kernel.
+        distinct = {
+            tuple((one.variant, one.splits > 1, one.quantizes) for one in each): each
+            for each in chosen
+        }
         for launches in distinct.values():
             self._call(launches)
 
@@ -45,10 +51,13 @@ class Warmup:
         weights, ids = scores.uniform_(generator=generator).topk(self.top_k)
         routes = Routes(ids.where(ids < experts, -1).int(), experts)
         out = x.new_empty((tokens, gemms[1].features))
-        return lambda packed, launches: run_experts(
-            backend,
-            ExpertsCall(x, routes, weights, packed[0], packed[1], activation, launches, out),
+        return lambda packed, launches: self._run_experts(
+            ExpertsCall(x, routes, weights, packed[0], packed[1], activation, launches, out)
         )
+
+    def _run_experts(self, call: ExpertsCall) -> None:
+        stand_in = Middle(lambda products: products[:, : call.down.depth].contiguous(), len)
+        run_experts(self.chooser.backend, call, middle=stand_in if self.has_steps else None)
 
     def _call(self, launches: Launches) -> None:
         backend, gemms = self.chooser.backend, self.chooser.gemms
@@ -60,20 +69,20 @@ class Warmup:
             backend.linear(x, weight, launches[0], self.lead)
             return
         # With no route to any expert, no weight is read.
-        ids = x.new_full((1, 1), -1, dtype=torch.int32)
-        weights, out = x.new_zeros((1, 1), dtype=torch.float32), x.new_empty((1, gemms[1].features))
         gate_up, down = map(self._unread, gemms)
-        for expert_map in None, ids[0]:
-            routes = Routes(ids, gemms[0].experts, expert_map)
-            run_experts(
-                backend,
-                ExpertsCall(x, routes, weights, gate_up, down, self.activation, launches, out),
-            )
+        no_expert = x.new_full((1,), -1, dtype=torch.int32)
+        for tokens, expert_map in product((1, MOST_COMBINED_TOKENS + 1), (None, no_expert)):
+            routes = Routes(no_expert.repeat(tokens, 1), gemms[0].experts, expert_map)
+            inputs = x.repeat(tokens, 1), routes, x.new_zeros((tokens, 1), dtype=torch.float32)
+            out = x.new_empty((tokens, gemms[1].features))
+            self._run_experts(ExpertsCall(*inputs, gate_up, down, self.activation, launches, out))
 
     def _unread(self, gemm: Gemm) -> Packed:
         """A stack that takes no memory."""
         format, block = encoding = gemm.operands.weight
-        zero = torch.zeros(1, dtype=format.scale_dtype, device=self.chooser.device)
-        rows = gemm.experts, gemm.features
+        rows, device = (gemm.experts, gemm.features), self.chooser.device
+        grid = grid_shape((*rows, gemm.depth), block)
+        like = format.pack_scales(torch.empty(grid, dtype=format.scale_dtype, device="meta"))
+        zero = torch.zeros(1, dtype=like.dtype, device=device)
         codes = zero.byte().expand(*rows, gemm.depth // format.columns * format.code_bytes)
-        return Packed(codes, zero.expand(grid_shape((*rows, gemm.depth), block)), encoding)
+        return Packed(codes, zero.expand(like.shape), encoding)

@@ -14,8 +14,8 @@ from blockfp8.formats.fp8 import FP8
 from blockfp8.ops.choice import chooser
 from blockfp8.ops.packing import Placement
 from blockfp8.ops.warmup import Warmup
-from blockfp8.serving.backend import choose_backend, settle_operands
 from blockfp8.serving import mamba, summary
+from blockfp8.serving.backend import choose_backend, settle_operands
 from blockfp8.serving.compile_cache import CacheKey
 from blockfp8.serving.fusion import FusedQuantizer
 from blockfp8.serving.linear_loader import LinearLoader, Loaded, MixedRuns

@@ -12,7 +12,6 @@ from weakref import WeakMethod
 import torch
 from torch import Tensor, nn
 
-from blockfp8.checkpoint.scales import read_scales
 from blockfp8.checkpoint.weights import unquantized_with_scale
 from blockfp8.formats import Quantized
 from blockfp8.formats.fp8 import REAL_DTYPES
@@ -92,7 +91,7 @@ class LinearLoader:
         self._place(param, weight, scales, shard_id)
 
     def load_scales(self, param: nn.Parameter, scales: Tensor, shard_id: ShardId = None) -> None:
-        scales = read_scales(f"{self._module(shard_id)}.{self._source.scale_name}", scales)
+        scales = self._source.read_scales(self._module(shard_id), scales)
         if param.is_meta:  # vLLM must count one element for each part
             named = shard_id if isinstance(shard_id, tuple) else [shard_id]
             count = self.part_count if shard_id is None else len(named)
@@ -154,7 +153,8 @@ class LinearLoader:
         sizes = [(run.tensor_dtype in REAL_DTYPES, run.size) for run in runs]
         if self._padding_rows or not shards:
             zeros = values.new_zeros((self._padding_rows, values.shape[1]), dtype=torch.uint8)
-            grid = torch.zeros(source.scale_shape((len(zeros), self._whole_columns))).float()
+            scale_shape = source.scale_shape((len(zeros), self._whole_columns))
+            grid = torch.zeros(scale_shape, dtype=self._format.scale_dtype)
             shards.append(Shard(zeros, self._own_columns(grid), 0))
             sizes.append((False, self._padding_rows))
         weight, placement = join_shards(shards, self._lead, source.encoding)

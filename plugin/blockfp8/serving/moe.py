@@ -13,7 +13,7 @@ from vllm.model_executor.layers.fused_moe.oracle.base import make_moe_kernel
 from vllm.platforms import current_platform
 
 from blockfp8.backends.variants import Gemm, Work
-from blockfp8.formats.fp8 import FP8, GROUP, WEIGHT_BLOCK
+from blockfp8.formats.fp8 import E4M3, E4M3_POW2, FP8, GROUP, WEIGHT_BLOCK
 from blockfp8.ops.choice import chooser
 from blockfp8.ops.experts import ExpertsRecipe
 from blockfp8.ops.warmup import Warmup
@@ -77,15 +77,7 @@ class BlockFp8MoEMethod(FusedMoEMethodBase):
     def get_fused_moe_quant_config(self, layer: Any) -> FusedMoEQuantConfig | None:
         if not self.is_modular:
             return None
-        # What the dispatcher sends. vLLM quantizes only whole groups, and only on a GPU.
-        sends_fp8 = (
-            self.moe.moe_parallel_config.use_all2all_kernels
-            and current_platform.is_cuda()
-            and self.operands[0].activations.dtype == FP8
-            and self.moe.hidden_dim_unpadded % GROUP == 0
-            and not (self.moe.is_lora_enabled or self.sources[0].unquantized_parts)
-        )
-        fp8 = {"quant_dtype": FP8, "block_shape": list(WEIGHT_BLOCK)} if sends_fp8 else {}
+        fp8 = {"quant_dtype": FP8, "block_shape": list(WEIGHT_BLOCK)} if self._gets_fp8() else {}
         return ExpertsQuantConfig(
             **vars(FusedMoEQuantConfig.make(**fp8)),
             layer=weakref.ref(layer),
@@ -98,6 +90,16 @@ class BlockFp8MoEMethod(FusedMoEMethodBase):
             chunk_routes=self.recipe.chunk_routes,
         )
 
+    def _gets_fp8(self) -> bool:
+        """From the dispatcher. vLLM quantizes only whole groups, and only on a GPU."""
+        return bool(
+            self.moe.moe_parallel_config.use_all2all_kernels
+            and current_platform.is_cuda()
+            and self.operands[0].activations in (E4M3, E4M3_POW2)
+            and self.moe.hidden_dim_unpadded % GROUP == 0
+            and not (self.moe.is_lora_enabled or self.sources[0].unquantized_parts)
+        )
+
     def process_weights_after_loading(self, layer: Any) -> None:
         if not self.weights.is_due():
             return
@@ -108,6 +110,8 @@ class BlockFp8MoEMethod(FusedMoEMethodBase):
             settle_operands(layer.layer_name, operands, weight, is_first)
             for operands, weight in zip(self.operands, (first, second), strict=True)
         ]
+        if self._gets_fp8():  # not every dispatcher rounds its scales to powers of two
+            self.operands[0] = self.operands[0]._replace(is_pow2=False)
         packed_tensors = dict(zip(self.names, (*first[:2], *second[:2]), strict=True))
         self.weights.install(packed_tensors | unquantized)
         if not is_first:
@@ -131,9 +135,7 @@ class BlockFp8MoEMethod(FusedMoEMethodBase):
             for operands, shape in zip(self.operands, shapes, strict=True)
         )
         kernels = chooser(self.backend, first.codes.device, self.work, gemms)
-        # The warm-up knows only fused gates. With any gate, the GEMMs are the same.
-        gate = "silu" if self.has_steps else activation
-        job = Warmup(kernels, hidden_size, activation=gate, top_k=layer.top_k)
+        job = Warmup(kernels, hidden_size, 0, activation, layer.top_k, self.has_steps)
         register_warmup(job if weights and self.moe.is_act_and_mul else None, layer, self.names)
 
     def _make_kernel(self, layer: Any) -> None:

@@ -11,7 +11,6 @@ from vllm.distributed.eplb.eplb_state import EplbState
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 
 from blockfp8.checkpoint.errors import CheckpointError
-from blockfp8.checkpoint.scales import read_scales
 from blockfp8.formats import Quantized
 from blockfp8.formats.fp8 import REAL_DTYPES, ceil_div
 from blockfp8.formats.grid import expert_share
@@ -104,6 +103,8 @@ class ExpertsLoader:
         if self.own_width < (width := self.shapes[DOWN][1]):  # its last block is partial
             [own_bytes] = self._sources[DOWN].encoding.format.stored_shape((self.own_width,))
             down.view(torch.uint8)[:, :, own_bytes:] = 0
+            if (span := self._sources[DOWN].encoding.block[1]) > 0:
+                down_scales[:, :, ceil_div(self.own_width, span) :] = 0
             gate_up.view(torch.uint8).unflatten(1, (-1, width))[:, :, self.own_width :] = 0
             if self._sources[GATE].encoding.block[0] == 1:
                 scales.unflatten(1, (-1, width))[:, :, self.own_width :] = 0
@@ -191,17 +192,16 @@ class ExpertsLoader:
         module = self._module(expert, projection)
         if scales.stride() == (0, 0):  # a single scale, which renames.py has expanded
             scales = scales[:1, :1]
-        scales = read_scales(f"{module}.{self._scale_name}", scales)
         source = self._sources[projection]
+        scales = source.read_scales(module, scales)
         grid = source.scale_grid(module, scales, self._shape(projection))
         self._place_scales(param, grid, expert, projection)
 
     def _place_scales(
         self, param: nn.Parameter, grid: Tensor, expert: int, projection: str
     ) -> None:
-        size = self._sources[projection].encoding.block[
-            projection == DOWN
-        ]  # along the expert's width
+        height, width = self._sources[projection].encoding.block
+        size = width if projection == DOWN else height  # along the expert's width
         if size == -1:
             param.data[self._local(expert)].copy_(grid)
         else:

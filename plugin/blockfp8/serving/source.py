@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from blockfp8.backends.variants import Operands
 from blockfp8.checkpoint.errors import CheckpointError
-from blockfp8.checkpoint.scales import find_block
+from blockfp8.checkpoint.scales import find_block, read_scales
 from blockfp8.checkpoint.scheme import Scheme
 from blockfp8.formats.base import Encoding
 from blockfp8.formats.fp8 import BLOCKWISE, REAL_DTYPES, grid_shape
@@ -48,7 +48,8 @@ class Source:
         """For a weight of `shape` and for its scales, as they are before packing."""
         format = self.encoding.format
         weight = torch.empty(format.stored_shape(shape), dtype=format.dtype)
-        scales = torch.full(self.scale_shape(shape), torch.nan, dtype=torch.float32)
+        scales = torch.empty(self.scale_shape(shape), dtype=format.scale_dtype)
+        scales.flatten().view(torch.uint8).fill_(0xFF)  # which is NaN in every type of scale
         # "block" makes vLLM transpose a stack of scales whenever it does their weights.
         return parameter(weight), parameter(scales, quant_method="block")
 
@@ -73,6 +74,10 @@ class Source:
         if list(weight.shape) != (want := list(format.stored_shape(shape))):
             raise CheckpointError(f"{module}.weight has shape {list(weight.shape)}, not {want}")
         return weight, scales if format.has_scale_tensor else torch.empty(self.scale_shape(shape))
+
+    def read_scales(self, module: str, scales: Tensor) -> Tensor:
+        name = f"{module}.{self.scale_name}"
+        return self.encoding.format.own_scales(name, read_scales(name, scales))
 
     def scale_grid(self, module: str, scales: Tensor, shape: tuple[int, ...]) -> Tensor:
         """The scales of a weight of `shape`, repeated to have one for each of the kernels' blocks.

@@ -43,7 +43,8 @@ class UpdateQuantizer:
             leave_out_of_load_plan(tensor)
             suffix = like.scale.removeprefix(like.name.removesuffix("weight"))
             scale_name = name.removesuffix("weight") + suffix
-            quantized = quantize(tensor, like.as_stored(like.encoding.block), self._pow2)
+            format, block = like.encoding
+            quantized = quantize(tensor, like.as_stored(block), self._pow2 or format.needs_pow2)
             made[scale_name] = name, tensor.dtype
             yield name, quantized.values
             yield scale_name, quantized.scales

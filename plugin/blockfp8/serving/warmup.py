@@ -84,9 +84,10 @@ def _tune(entries: list[_Entry]) -> None:
         if entry.job and known[files[entry.job].shape] is None and (weights := entry.weights()):
             unknown[entry.job].append(weights)
     for job, timings in tuning.measure(unknown, most_tokens).items():
-        known[files[job].shape] = files[job].offer(timings)
+        if timings:  # else the next start tries again
+            known[files[job].shape] = files[job].offer(timings)
 
-    agreed = {shape: timings for shape, timings in known.items() if timings is not None}
+    agreed = {shape: timings for shape, timings in known.items() if timings}
     agreed = agree(agreed, get_tp_group())
     if entries[0].tunes_with_replicas:
         agreed = agree(agreed, get_dp_group())

@@ -13,6 +13,7 @@ from blockfp8.backends.cutlass.variants import (
     own_variants,
 )
 from blockfp8.backends.variants import Launch, Variant
+from blockfp8.formats import mxfp8
 from blockfp8.formats.base import ActivationFormat
 from blockfp8.formats.fp8 import GROUP
 
@@ -47,7 +48,10 @@ class Cutlass(Backend):
     def quantize(
         self, x: Tensor, format: ActivationFormat, lead: int = 0, variant: str = ""
     ) -> Activations:
-        codes, scales = _OPS.cuda_quantize(x, lead, format.pow2)
+        if format is mxfp8.ACTIVATIONS:
+            codes, scales = _OPS.cuda_quantize_mxfp8(x, lead)
+        else:
+            codes, scales = _OPS.cuda_quantize(x, lead, format.pow2)
         return Activations(codes, scales, format)
 
     def quantize_rows(self, x: Tensor, pow2: bool, variant: str = "") -> tuple[Tensor, Tensor]:
@@ -64,24 +68,29 @@ class Cutlass(Backend):
         tokens = rows, scales, lead if scales is None else 0, activations.pow2
         return _OPS.cuda_linear(*tokens, *weight[:2], dtype, *variant.tiling(launch))
 
-    def route(self, routes: Routes) -> Routes:
+    def route(self, call: ExpertsCall) -> ExpertsCall:
         """Few routes are sorted by the GEMMs themselves, and masked ones need no sorting."""
-        if routes.is_masked or routes.ids.numel() <= MOST_UNSORTED_ROUTES:
-            return routes
+        if (routes := call.routes).is_masked or routes.ids.numel() <= MOST_UNSORTED_ROUTES:
+            return call
         sorted_routes, counts = _OPS.cuda_sort(routes.ids, routes.expert_map, routes.experts)
-        return routes._replace(sorted_routes=sorted_routes, counts=counts)
+        return call._replace(routes=routes._replace(sorted_routes=sorted_routes, counts=counts))
 
     def grouped_gemm(
         self, x: Input, weights: Packed, routes: Routes, launch: Launch, out: Tensor
     ) -> None:
         self._grouped(x, weights, routes, launch, out, None, "")
 
-    def gated_gemm(self, call: ExpertsCall, routes: Routes, scratch: Tensor) -> Input:
+    def gated_gemm(self, call: ExpertsCall, scratch: Tensor) -> Input:
+        first, second = call.launches
+        if first.operands.activations is not second.operands.activations:
+            # The epilogue quantizes as its own input was. The quantizer takes only 16 bits.
+            gated = super().gated_gemm(call, scratch)
+            assert isinstance(gated, Tensor)
+            return gated.to(scratch.dtype)
         count, width = len(scratch), call.down.depth
         codes = scratch.new_empty((count, width), dtype=torch.uint8)
-        scales = scratch.new_empty((count, width // GROUP), dtype=torch.float32)
-        first, second = call.launches
-        self._grouped(call.x, call.gate_up, routes, first, codes, scales, call.activation)
+        scales = call.gate_up.scales.new_empty((count, width // GROUP))
+        self._grouped(call.x, call.gate_up, call.routes, first, codes, scales, call.activation)
         return Activations(codes, scales.T, second.operands.activations)
 
     def combine(self, products: Tensor, routes: Routes, weights: Tensor, out: Tensor) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from enum import IntEnum
 from itertools import product
 from typing import Any
 
@@ -16,7 +17,7 @@ from blockfp8.backends.cutlass.cost import (
     rows_of_tiles,
 )
 from blockfp8.backends.variants import Gemm, Launch, Variant, Work
-from blockfp8.formats import fp8
+from blockfp8.formats import fp8, mxfp8
 from blockfp8.formats.fp8 import GROUP, ceil_div
 
 # As in csrc/cuda/gemm/problem.h.
@@ -34,11 +35,24 @@ class Tiled(Variant):
     tile_features: int
 
 
-class Own(Tiled):
-    """A kernel of csrc/cuda/gemm. If it needs scales that are powers of two, it scales natively."""
+class Scaling(IntEnum):
+    """As in csrc/cuda/gemm/problem.h."""
 
-    def tiling(self, launch: Launch) -> tuple[int, int, int, bool]:
-        """Tokens, features, the blocks of a cluster, and whether it is native, for the op."""
+    PROMOTED, NATIVE, MX = range(3)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Own(Tiled):
+    """A kernel of csrc/cuda/gemm."""
+
+    scaling: Scaling
+
+    @property
+    def is_native(self) -> bool:
+        return self.scaling is not Scaling.PROMOTED
+
+    def tiling(self, launch: Launch) -> tuple[int, int, int, int]:
+        """Tokens, features, the blocks of a cluster, and the scaling, for the op."""
         raise NotImplementedError
 
 
@@ -68,7 +82,7 @@ class Narrow(Own):
             features = self.tile_features // divisor
             # The weights are the tensor cores' slow operand, however few the tokens.
             group = group_cycles(
-                rates, (self.tile_tokens + 24) * GROUP, features + rows, self.needs_pow2
+                rates, (self.tile_tokens + 24) * GROUP, features + rows, self.is_native
             )
             end = 300 + 6 * self.tile_tokens + (400 + 20 * splits if splits > 1 else 0)
             tile = Tile(
@@ -84,12 +98,12 @@ class Narrow(Own):
                 # It saves a launch, but the quantizer no longer hides the first loads of weights.
                 yield Launch(self, gemm.operands, 1.02 * cost, splits, True, divisor)
 
-    def tiling(self, launch: Launch) -> tuple[int, int, int, bool]:
+    def tiling(self, launch: Launch) -> tuple[int, int, int, int]:
         return (
             self.tile_tokens,
             self.tile_features // launch.setting,
             launch.splits,
-            self.needs_pow2,
+            self.scaling,
         )
 
 
@@ -102,15 +116,15 @@ class Wide(Own):
         tokens, features, rates = self.tile_tokens, self.tile_features, RATES[self.major]
         for blocks in (1, 2) if self.work is Work.LINEAR and self.major <= 10 else (1,):
             group = group_cycles(
-                rates, tokens * features, tokens + features / blocks, self.needs_pow2
+                rates, tokens * features, tokens + features / blocks, self.is_native
             )
             tile = Tile(tokens, features, group, 500 + 4 * features + 200 * blocks)
             whole_pairs = gemm._replace(tokens=ceil_div(gemm.tokens, 2 * tokens) * 2 * tokens)
             cost = cycles(whole_pairs if blocks == 2 else gemm, tile, rates, sm_count)
             yield Launch(self, gemm.operands, cost, setting=blocks)
 
-    def tiling(self, launch: Launch) -> tuple[int, int, int, bool]:
-        return self.tile_tokens, self.tile_features, launch.setting, self.needs_pow2
+    def tiling(self, launch: Launch) -> tuple[int, int, int, int]:
+        return self.tile_tokens, self.tile_features, launch.setting, self.scaling
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -153,16 +167,21 @@ def own_variants(major: int) -> Iterator[Variant]:
     wide = (64, 96, 128) if major == 12 else (64, 96, 128, 160, 192, 256)
     tiles: list[tuple[type[Own], int, int]] = [(Narrow, tokens, 128) for tokens in narrow]
     tiles += [(Wide, 128, features) for features in wide]
-    for (kind, tokens, features), is_native in product(tiles, (False, True)[: 1 + (major > 9)]):
-        name = f"{kind.__name__.lower()}-{tokens}x{features}{'-native' * is_native}"
+    for (kind, tokens, features), scaling in product(
+        tiles, Scaling if major > 9 else [Scaling.PROMOTED]
+    ):
+        name = f"{kind.__name__.lower()}-{tokens}x{features}{('', '-native', '-mx')[scaling]}"
         record: dict[str, Any] = _TAKES | {
             "weights": (fp8.BLOCKWISE, fp8.PER_CHANNEL),
             "dtypes": (torch.bfloat16, torch.float16),
-            "needs_pow2": is_native,
+            "needs_pow2": scaling is Scaling.NATIVE,
+            "scaling": scaling,
             "major": major,
             "tile_tokens": tokens,
             "tile_features": features,
         }
+        if scaling is Scaling.MX:
+            record |= {"weights": (mxfp8.ENCODING,), "activations": (mxfp8.ACTIVATIONS,)}
         yield kind(name=name, work=Work.LINEAR, **record)
         # On sm120, the sums of gate and up for 64 tokens would leave no room for the stages.
         if features == wide[-1] if kind is Wide else tokens < 64 or major < 12:

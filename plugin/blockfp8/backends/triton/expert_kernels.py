@@ -7,115 +7,105 @@ No kernel is specialised on `ids` or `weights`, since a later chunk of them may 
 import triton
 import triton.language as tl
 
-from blockfp8.backends.triton.kernels import GROUP, multiply_tile, quantize_tile, row_bytes
+from blockfp8.backends.triton.gemm_kernels import (
+    arrives_last,
+    multiply_tile,
+    own_groups,
+    row_bytes,
+    sum_splits,
+)
+from blockfp8.backends.triton.quantize_kernels import (
+    GROUP,
+    ROWS,
+    clear,
+    quantize_group,
+    store_quantized,
+)
+
+SORT_TILE = tl.constexpr(1024)
 
 
 @triton.jit
-def expert_of(ids: tl.tensor, expert_map: tl.tensor, route: tl.tensor, routes: int) -> tl.tensor:
-    chosen = tl.load(ids + route, mask=route < routes, other=-1)
-    if expert_map is not None:
-        chosen = tl.load(expert_map + chosen, mask=chosen >= 0, other=chosen)
-    return chosen
-
-
-@triton.jit(do_not_specialize=["routes", "ids", "local_ids"])
-def sort_routes_kernel(
+def sort_routes(
     ids: tl.tensor,
     expert_map: tl.tensor,
     local_ids: tl.tensor,
     sorted_routes: tl.tensor,
-    first_slots: tl.tensor,
-    routes: int,
-    TILE: tl.constexpr,
+    counts: tl.tensor,
+    routes: tl.tensor,
+    experts: tl.tensor,
+    EXPERTS: tl.constexpr,
 ) -> None:
-    """Each program lists one expert's routes. An extra one records where the last list ends."""
-    expert = tl.program_id(0)
-    slot = tl.full((), 0, tl.int32)
-    for first in range(0, routes, TILE):
-        route = first + tl.arange(0, TILE)
-        chosen = expert_of(ids, expert_map, route, routes)
+    """A counting sort, in one program. `counts` has room for a cursor for each expert after them.
+
+    An expert's routes come in any order, on which no row's result depends.
+    """
+    each, cursors = tl.arange(0, EXPERTS), counts + experts
+    tl.store(counts + each, 0, mask=each < experts)
+    tl.debug_barrier()
+    for first in range(0, routes, SORT_TILE):
+        route = first + tl.arange(0, SORT_TILE)
+        chosen = tl.load(ids + route, mask=route < routes, other=-1)
         if expert_map is not None:
-            tl.store(local_ids + route, chosen, mask=(route < routes) & (expert == 0))
-        slot += tl.sum(((chosen >= 0) & (chosen < expert)).to(tl.int32))
-    tl.store(first_slots + expert, slot)
+            chosen = tl.load(expert_map + chosen, mask=chosen >= 0, other=chosen)
+        tl.store(local_ids + route, chosen, mask=route < routes)
+        tl.atomic_add(counts + chosen, 1, (chosen >= 0) & (chosen < experts), "relaxed", "cta")
+    tl.debug_barrier()
+    sizes = tl.load(counts + each, mask=each < experts, other=0, volatile=True)
+    tl.store(cursors + each, tl.cumsum(sizes) - sizes, mask=each < experts)
+    tl.debug_barrier()
+    for first in range(0, routes, SORT_TILE):
+        route = first + tl.arange(0, SORT_TILE)
+        chosen = tl.load(local_ids + route, mask=route < routes, other=-1)
+        is_here = (chosen >= 0) & (chosen < experts)
+        slot = tl.atomic_add(cursors + chosen, 1, is_here, "relaxed", "cta")
+        tl.store(sorted_routes + slot, route, mask=is_here)
 
-    for first in range(0, routes, TILE):
-        route = first + tl.arange(0, TILE)
-        is_ours = (expert_of(ids, expert_map, route, routes) == expert).to(tl.int32)
-        tl.store(sorted_routes + slot + tl.cumsum(is_ours) - 1, route, mask=is_ours == 1)
-        slot += tl.sum(is_ours)
 
-
-@triton.jit(do_not_specialize=["experts", "routes_per_row", "pitch", "scale_rows", "scale_columns"])
-def grouped_gemm_kernel(
+@triton.jit(do_not_specialize=["arrival_count", "ids", "routes", "experts", "tokens", "pitch"])
+def route_kernel(
+    arrivals: tl.tensor,
+    arrival_count: int,
+    ids: tl.tensor,
+    expert_map: tl.tensor,
+    local_ids: tl.tensor,
+    sorted_routes: tl.tensor,
+    counts: tl.tensor,
+    routes: int,
+    experts: int,
+    x: tl.tensor,
     codes: tl.tensor,
     scales: tl.tensor,
-    weight: tl.tensor,
-    weight_scales: tl.tensor,
-    out: tl.tensor,
-    sorted_routes: tl.tensor,
-    first_slots: tl.tensor,
-    experts: int,
-    routes_per_row: int,
+    tokens: int,
     pitch: int,
-    features: int,
+    columns: int,
     depth: int,
-    scale_rows: int,
-    scale_columns: int,
+    row_stride: tl.tensor,
+    column_stride: tl.tensor,
+    lead: int,
+    FORMAT: tl.constexpr,
     EXPERTS: tl.constexpr,
-    Q3K: tl.constexpr,
-    PER_CHANNEL: tl.constexpr,
-    DECODE: tl.constexpr,
-    SWAP: tl.constexpr,
-    TILE_TOKENS: tl.constexpr,
-    TILE_FEATURES: tl.constexpr,
 ) -> None:
-    """out[route] = codes[route // routes_per_row] @ its expert's weight^T.
-
-    The grid has as many token tiles as the worst routing needs. Those left over do nothing.
-    """
-    feature_tiles = tl.cdiv(features, TILE_FEATURES)
-    token_tile = tl.program_id(0) // feature_tiles
-    first_feature = (tl.program_id(0) % feature_tiles).to(tl.int64) * TILE_FEATURES
-
-    each = tl.arange(0, EXPERTS)
-    starts = tl.load(first_slots + each, mask=each < experts, other=0)
-    ends = tl.load(first_slots + each + 1, mask=each < experts, other=0)
-    tiles = tl.cdiv(ends - starts, TILE_TOKENS)
-    is_earlier = tl.cumsum(tiles) <= token_tile
-    expert = tl.sum(is_earlier.to(tl.int64))
-    if expert < experts:
-        tile_in_expert = token_tile - tl.sum(tl.where(is_earlier, tiles, 0))
-        end = tl.load(first_slots + expert + 1)
-        slot = (
-            tl.load(first_slots + expert) + tile_in_expert * TILE_TOKENS + tl.arange(0, TILE_TOKENS)
-        )
-        route = tl.load(sorted_routes + tl.minimum(slot, end - 1))
-        total = multiply_tile(
+    """The first program sorts the routes, while the others quantize any real tokens."""
+    clear(arrivals, arrival_count)
+    program = tl.program_id(0).to(tl.int64) - 1
+    if program < 0:
+        if ids is not None:
+            sort_routes(ids, expert_map, local_ids, sorted_routes, counts, routes, experts, EXPERTS)
+    elif x is not None:
+        quantize_group(
+            program,
+            x,
             codes,
             scales,
-            weight + expert * features * row_bytes(depth, Q3K),
-            weight_scales + expert * scale_rows * scale_columns,
-            token_row=(route // routes_per_row).to(tl.int64),
-            first_feature=first_feature,
-            first_group=tl.full((), 0, tl.int64),
-            group_count=depth // GROUP,
-            pitch=pitch,
-            features=features,
-            depth=depth,
-            scale_columns=scale_columns,
-            Q3K=Q3K,
-            PER_CHANNEL=PER_CHANNEL,
-            DECODE=DECODE,
-            SWAP=SWAP,
-            TILE_TOKENS=TILE_TOKENS,
-            TILE_FEATURES=TILE_FEATURES,
-        )
-        feature = first_feature + tl.arange(0, TILE_FEATURES)
-        tl.store(
-            out + route.to(tl.int64)[:, None] * features + feature[None, :],
-            total.to(out.dtype.element_ty),
-            mask=(slot < end)[:, None] & (feature < features)[None, :],
+            tokens,
+            pitch,
+            columns,
+            depth,
+            row_stride,
+            column_stride,
+            lead,
+            FORMAT,
         )
 
 
@@ -131,39 +121,35 @@ def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     return x * gate
 
 
-@triton.jit(do_not_specialize=["routes", "experts", "pitch", "ids"])
-def activate_kernel(
+@triton.jit
+def combine_tile(
     products: tl.tensor,
     ids: tl.tensor,
-    codes: tl.tensor,
-    scales: tl.tensor,
-    routes: int,
-    experts: int,
-    pitch: int,
-    width: int,
-    ACTIVATION: tl.constexpr,
-    Q3K: tl.constexpr,
-    SIZE: tl.constexpr,
-    POW2: tl.constexpr,
-    TILE_TOKENS: tl.constexpr,
+    weights: tl.tensor,
+    out: tl.tensor,
+    token: tl.tensor,
+    feature: tl.tensor,
+    tokens: tl.tensor,
+    features: tl.tensor,
+    experts: tl.tensor,
+    top_k: tl.tensor,
 ) -> None:
-    """Quantizes activation(gate) * up. The grid is (tiles of routes, groups)."""
-    route = tl.program_id(0).to(tl.int64) * TILE_TOKENS + tl.arange(0, TILE_TOKENS)
-    group = tl.program_id(1).to(tl.int64)
-    column = group * SIZE + tl.arange(0, SIZE)
-    chosen = tl.load(ids + route, mask=route < routes, other=-1)
-    is_routed = (chosen >= 0) & (chosen < experts)
+    """Adds up each token's routes in their own order. `token` is a column, and `feature` a row."""
+    total = tl.zeros((token.shape[0], feature.shape[1]), tl.float32)
+    for first in range(0, top_k, 4):
+        for i in tl.static_range(4):  # whose loads are in flight together
+            route = token * top_k + first + i
+            chosen = tl.load(ids + route, mask=(token < tokens) & (first + i < top_k), other=-1)
+            is_routed = (chosen >= 0) & (chosen < experts)
+            place, mask = products + route * features + feature, is_routed & (feature < features)
+            product = tl.load(place, mask, cache_modifier=".cg").to(tl.float32)
+            weighted = tl.load(weights + route, mask=is_routed) * product
+            total += tl.where(is_routed, weighted, tl.where(chosen == -1, 0.0, float("nan")))
+    mask = (token < tokens) & (feature < features)
+    tl.store(out + token * features + feature, total.to(out.dtype.element_ty), mask=mask)
 
-    products += route[:, None] * (2 * width) + column[None, :]
-    gate = tl.load(products, mask=is_routed[:, None], other=0.0).to(tl.float32)
-    up = tl.load(products + width, mask=is_routed[:, None], other=0.0).to(tl.float32)
-    gated = activate(gate, ACTIVATION) * up
-    tile_codes, scale = quantize_tile(gated, codes.dtype.element_ty, Q3K, POW2)
-    tl.store(scales + group * pitch + route, scale, mask=is_routed)
-    tl.store(codes + route[:, None] * width + column[None, :], tile_codes, mask=is_routed[:, None])
 
-
-@triton.jit(do_not_specialize=["experts", "top_k", "ids", "weights"])
+@triton.jit(do_not_specialize=["experts", "top_k", "weights"])
 def combine_kernel(
     products: tl.tensor,
     ids: tl.tensor,
@@ -174,21 +160,164 @@ def combine_kernel(
     features: int,
     TILE: tl.constexpr,
 ) -> None:
-    """Adds up each token's routes in their own order. The grid is (tokens, tiles of features)."""
-    token = tl.program_id(0).to(tl.int64)
-    feature = tl.program_id(1) * TILE + tl.arange(0, TILE)
-    total = tl.zeros((TILE,), tl.float32)
-    for choice in range(top_k):
-        route = token * top_k + choice
-        chosen = tl.load(ids + route)
-        is_routed = (chosen >= 0) & (chosen < experts)
-        product = tl.load(
-            products + route * features + feature, mask=is_routed & (feature < features)
-        )
-        without_expert = tl.where(chosen == -1, 0.0, float("nan"))
-        total += tl.where(
-            is_routed, tl.load(weights + route) * product.to(tl.float32), without_expert
-        )
-    tl.store(
-        out + token * features + feature, total.to(out.dtype.element_ty), mask=feature < features
+    """The grid is (tokens, tiles of features)."""
+    token = tl.full((1, 1), tl.program_id(0), tl.int64)
+    feature = (tl.program_id(1) * TILE + tl.arange(0, TILE))[None, :]
+    combine_tile(
+        products, ids, weights, out, token, feature, tl.num_programs(0), features, experts, top_k
     )
+
+
+@triton.jit
+def route_at(sorted_routes: tl.tensor, slot: tl.tensor, end: tl.tensor) -> tl.tensor:
+    """Slots past the end give the last one's. Masked rows are their own routes."""
+    route = tl.minimum(slot, end - 1)
+    if sorted_routes is not None:
+        route = tl.load(sorted_routes + route)
+    return route.to(tl.int64)
+
+
+@triton.jit(
+    do_not_specialize=[
+        *("routes", "experts", "routes_per_row", "pitch", "scale_rows", "scale_columns"),
+        *("gated_pitch", "weights", "tokens_to_combine"),
+    ]
+)
+def grouped_gemm_kernel(
+    codes: tl.tensor,
+    scales: tl.tensor,
+    weight: tl.tensor,
+    weight_scales: tl.tensor,
+    products: tl.tensor,
+    sorted_routes: tl.tensor,
+    counts: tl.tensor,
+    arrivals: tl.tensor,
+    routes: int,
+    experts: int,
+    routes_per_row: int,
+    pitch: int,
+    features: int,
+    depth: int,
+    scale_rows: int,
+    scale_columns: int,
+    EXPERTS: tl.constexpr,
+    WEIGHT: tl.constexpr,
+    PER_CHANNEL: tl.constexpr,
+    DECODE: tl.constexpr,
+    SWAP: tl.constexpr,
+    TILE_TOKENS: tl.constexpr,
+    TILE_FEATURES: tl.constexpr,
+    # With these, the products are the gate's and then up's, and become the input of down.
+    gated_codes: tl.tensor = None,
+    gated_scales: tl.tensor = None,
+    gated_pitch: int = 0,
+    ACTIVATION: tl.constexpr = None,
+    FORMAT: tl.constexpr = None,
+    REAL: tl.constexpr = None,
+    # With these, they are those of down, and are combined.
+    ids: tl.tensor = None,
+    weights: tl.tensor = None,
+    out: tl.tensor = None,
+    tokens_to_combine: int = 0,
+) -> None:
+    """products[split, route] = codes[route // routes_per_row] @ its expert's weight^T.
+
+    The grid is (tiles, splits), with as many token tiles as the worst routing needs. Those left
+    over do nothing.
+    """
+    feature_tiles = tl.cdiv(features, TILE_FEATURES)
+    token_tile, feature_tile = tl.program_id(0) // feature_tiles, tl.program_id(0) % feature_tiles
+    first_feature = feature_tile.to(tl.int64) * TILE_FEATURES
+    feature = (first_feature + tl.arange(0, TILE_FEATURES))[None, :]
+
+    each = tl.arange(0, EXPERTS)
+    sizes = tl.load(counts + each, mask=each < experts, other=0)
+    tiles = tl.cdiv(sizes, TILE_TOKENS)
+    is_earlier = tl.cumsum(tiles) <= token_tile
+    expert = tl.sum(is_earlier.to(tl.int32))
+    if expert < experts:
+        if sorted_routes is None:
+            start = expert * (routes // experts)
+        else:
+            start = tl.sum(tl.where(is_earlier, sizes, 0))
+        first_slot = start + (token_tile - tl.sum(tl.where(is_earlier, tiles, 0))) * TILE_TOKENS
+        end = tl.minimum(start + tl.load(counts + expert), first_slot + TILE_TOKENS)
+        slot = first_slot + tl.arange(0, TILE_TOKENS)
+        route = route_at(sorted_routes, slot, end)
+        first_group, group_count = own_groups(depth)
+        total = multiply_tile(
+            codes,
+            scales,
+            weight + expert.to(tl.int64) * features * row_bytes(depth, WEIGHT),
+            weight_scales + expert.to(tl.int64) * scale_rows * scale_columns,
+            token_row=route // routes_per_row,
+            first_feature=first_feature,
+            first_group=first_group,
+            group_count=group_count,
+            pitch=pitch,
+            features=features,
+            depth=depth,
+            scale_columns=scale_columns,
+            WEIGHT=WEIGHT,
+            QUANTIZE_TO=None,
+            PER_CHANNEL=PER_CHANNEL,
+            DECODE=DECODE,
+            SWAP=SWAP,
+            TILE_TOKENS=TILE_TOKENS,
+            TILE_FEATURES=TILE_FEATURES,
+        )
+        size, splits = tl.cast(routes, tl.int64) * features, tl.num_programs(1)
+        tl.store(
+            products + tl.program_id(1) * size + route[:, None] * features + feature,
+            total.to(products.dtype.element_ty),
+            mask=(slot < end)[:, None] & (feature < features),
+        )
+        if gated_codes is not None:
+            groups = features // (2 * GROUP)
+            group, width = first_feature // GROUP % groups, groups * GROUP
+            makers = 2 * (GROUP // TILE_FEATURES) * splits
+            if arrives_last(arrivals + token_tile * groups + group, makers):
+                for first in range(first_slot, end, ROWS):
+                    is_used = first + tl.arange(0, ROWS) < end
+                    row = route_at(sorted_routes, first + tl.arange(0, ROWS), end)
+                    gates = (
+                        products
+                        + row[:, None] * features
+                        + group * GROUP
+                        + tl.arange(0, GROUP)[None, :]
+                    )
+                    gate = sum_splits(gates, is_used[:, None], splits, size).to(REAL)
+                    up = sum_splits(gates + width, is_used[:, None], splits, size).to(REAL)
+                    gated = activate(gate.to(tl.float32), ACTIVATION) * up.to(tl.float32)
+                    store_quantized(
+                        gated,
+                        gated_codes,
+                        gated_scales,
+                        row,
+                        group,
+                        is_used,
+                        is_used,
+                        gated_pitch,
+                        width,
+                        FORMAT,
+                    )
+
+    if out is not None:
+        used_tiles = tl.maximum(tl.sum(tiles), 1)  # with no route, the first still writes zeros
+        if tokens_to_combine > 0 and token_tile < used_tiles:  # noqa: SIM102 (Triton evaluates both sides of an `and`)
+            if arrives_last(arrivals + feature_tile, used_tiles):
+                top_k = routes // tokens_to_combine
+                for first in range(0, tokens_to_combine, ROWS):
+                    token = (first + tl.arange(0, ROWS).to(tl.int64))[:, None]
+                    combine_tile(
+                        products,
+                        ids,
+                        weights,
+                        out,
+                        token,
+                        feature,
+                        tokens_to_combine,
+                        features,
+                        experts,
+                        top_k,
+                    )

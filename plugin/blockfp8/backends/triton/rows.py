@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from blockfp8.backends.triton.kernels import MAX_VALUE, encode, magnitude_bits, scale_for
+from blockfp8.backends.triton.quantize_kernels import MAX_VALUE, encode, magnitude_bits, scale_for
 from blockfp8.formats.fp8 import ceil_div
 
 TILE = tl.constexpr(2048)

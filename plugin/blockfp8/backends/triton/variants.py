@@ -1,5 +1,6 @@
 """The Triton GEMM's variants, and the constants that each is compiled with."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -7,11 +8,11 @@ from typing import Any
 import torch
 
 from blockfp8.backends.variants import Gemm, Launch, Variant, Work
-from blockfp8.formats import fp8, q3k
-from blockfp8.formats.base import ActivationFormat, Encoding
+from blockfp8.formats import fp8, mxfp8, q3k
+from blockfp8.formats.base import Encoding
 from blockfp8.formats.fp8 import GROUP, ceil_div
 
-MOST_NARROW_TOKENS = 32
+NARROW_TOKENS, MOST_QUANTIZED_TOKENS, LEAST_SPLIT_GROUPS = 16, 8, 3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,20 +24,32 @@ class Tiling(Variant):
     def tiles(self, tokens: int, features: int) -> int:
         return ceil_div(tokens, self.tile_tokens) * ceil_div(features, self.tile_features)
 
+    def grouped_token_tiles(self, routes: int, experts: int) -> int:
+        """For the worst routing, in which each expert's last tile has a single row."""
+        begun = min(experts, routes)
+        return begun + (routes - begun) // self.tile_tokens
+
     def launches(self, gemm: Gemm, sm_count: int) -> Iterator[Launch]:
         """These costs only rank: FP8 tensor cores first, then the tile that suits the tokens."""
-        suits = self.is_narrow == (gemm.rows_per_expert <= MOST_NARROW_TOKENS)
-        cost = (1 if self.uses_fp8_tensor_cores else 2) * (1 if suits else 1.5)
+        is_linear = self.work is Work.LINEAR
+        # An expert with more rows than a tile holds would be read twice, and routing is uneven.
+        is_few = gemm.tokens <= NARROW_TOKENS or gemm.rows_per_expert <= NARROW_TOKENS / 2
+        cost = (1 if self.uses_fp8_tensor_cores else 2) * (1 if self.is_narrow == is_few else 1.5)
         # The depth is split where the tiles alone would leave the GPU idle.
-        tiles = self.tiles(gemm.tokens, gemm.features) or 1
-        splits = min(2 * sm_count // tiles, gemm.depth // GROUP // 4)
-        if splits > 1 and self.work is Work.LINEAR:
+        active = min(gemm.experts, math.ceil(gemm.tokens * gemm.routes_per_token))
+        tiles = active * self.tiles(math.ceil(gemm.rows_per_expert), gemm.features) or 1
+        splits = min(2 * sm_count // tiles, ceil_div(gemm.depth // GROUP, LEAST_SPLIT_GROUPS))
+        if splits > 1 and (is_linear or gemm.is_gated):
             yield Launch(self, gemm.operands, 0.8 * cost, splits)
         yield Launch(self, gemm.operands, cost)
+        is_e4m3 = gemm.operands.activations in _E4M3
+        if is_linear and self.is_narrow and is_e4m3 and gemm.tokens <= MOST_QUANTIZED_TOKENS:
+            # It saves a launch, but every tile quantizes the tokens again.
+            yield Launch(self, gemm.operands, 1.1 * cost, quantizes=True)
 
-    def constants(self, weight: Encoding) -> dict[str, int]:
+    def constants(self, weight: Encoding) -> dict[str, object]:
         return {
-            "Q3K": weight.format is q3k.FORMAT,
+            "WEIGHT": weight.format.name,
             "PER_CHANNEL": weight.block[0] == 1,
             "DECODE": not self.uses_fp8_tensor_cores,
             "SWAP": self.is_narrow,
@@ -49,7 +62,7 @@ class Tiling(Variant):
 
 
 def _tilings(kind: str, **takes: Any) -> Iterator[Tiling]:
-    for size, tokens, features in ("narrow", 16, 64), ("wide", 64, 128):
+    for size, tokens, features in ("narrow", NARROW_TOKENS, 64), ("wide", 64, 128):
         if kind == "weight-only" and size == "wide":  # float32 would not fit in shared memory
             takes["dtypes"] = _16_BITS
         takes |= {"is_narrow": size == "narrow", "tile_tokens": tokens, "tile_features": features}
@@ -63,10 +76,7 @@ VARIANTS = [
     # FP8 tensor cores sum too coarsely for a float32 result. The others decode to float16.
     *_tilings("fp8", weights=_FP8, activations=_E4M3, dtypes=_16_BITS, uses_fp8_tensor_cores=True),
     *_tilings("fp16", weights=_FP8, activations=_E4M3),
-    *_tilings("weight-only", weights=_FP8, activations=(fp8.UNQUANTIZED,)),
+    *_tilings("mx", weights=(mxfp8.ENCODING,), activations=(mxfp8.ACTIVATIONS,)),
+    *_tilings("weight-only", weights=(*_FP8, mxfp8.ENCODING), activations=(fp8.UNQUANTIZED,)),
     *_tilings("q3k", weights=(q3k.ENCODING,), activations=(q3k.INT8,)),
 ]
-
-
-def quantizer_constants(format: ActivationFormat) -> dict[str, int]:
-    return {"Q3K": format is q3k.INT8, "SIZE": format.group, "POW2": format.pow2, "TILE_TOKENS": 16}

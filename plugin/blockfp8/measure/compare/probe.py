@@ -9,11 +9,11 @@ from torch.nn.functional import pad
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
 
-from blockfp8.formats import FORMATS, Quantized, q3k
+from blockfp8.formats import FORMATS, Quantized, mxfp8, q3k
 from blockfp8.formats.base import Block, Encoding
 from blockfp8.ops.experts import Experts
 from blockfp8.ops.linear import Linear
-from blockfp8.ops.quantization import quantize, quantize_q3k
+from blockfp8.ops.quantization import quantize, quantize_mxfp8, quantize_q3k
 
 
 class ProbingWorker:
@@ -54,6 +54,8 @@ class _Probe:
     def _quantized(self, weight: Tensor, encoding: Encoding) -> Quantized:
         if encoding.format is q3k.FORMAT:
             return quantize_q3k(weight)
+        if encoding.format is mxfp8.FORMAT:
+            return quantize_mxfp8(weight)
         return quantize(weight, encoding.block, self._pow2)
 
     def _magnify(self, exact: Tensor, ours: Tensor) -> Tensor:

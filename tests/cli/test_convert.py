@@ -60,14 +60,17 @@ def test_from_each_dialect_no_value_and_no_scale_changes(tmp_path, source, name)
     form = FORMS[name]
     reals, stored = toy_folder(source, form, width=384), read_tensors(source)
     scales = stored[UP.replace("weight", form.scale_name)]
-    scales = scales.view(torch.float8_e8m0fnu) if scales.dtype == torch.uint8 else scales
     steps = [("compressed-tensors", "_scale")] + [("fp8", "_scale_inv")] * (form.block != (1, -1))
+    if form.block[1] == 32:
+        steps, scales = [("mxfp8", "_scale")], scales.view(torch.uint8).repeat_interleave(form.block[0], 0)
+    else:
+        scales = (scales.view(torch.float8_e8m0fnu) if scales.dtype == torch.uint8 else scales).float()
     for format, suffix in steps:
         assert "Worst error: 0," in convert(source, tmp_path / format, format)
         written = read_tensors(source := tmp_path / format)
         assert len(written) == len(stored) and not (source / "hf_quant_config.json").exists()
         assert all(same_bits(written[weight], stored[weight]) for weight in reals)
-        assert same_bits(written[UP + suffix].flatten(), scales.float().flatten())
+        assert same_bits(written[UP + suffix].flatten(), scales.flatten())
         assert read_config(source)["quantization_config"].get("scale_fmt") == form.config.get(
             "scale_fmt"
         )
@@ -77,6 +80,31 @@ def test_from_each_dialect_no_value_and_no_scale_changes(tmp_path, source, name)
     assert written.keys() == reals.keys()
     assert all(same_bits(written[name], real.bfloat16()) for name, real in reals.items())
     assert "quantization_config" not in read_config(tmp_path / "bf16")
+
+
+def test_to_mxfp8(source, out):
+    reals = toy_folder(source)
+    assert "Weight matrices: 14 in MXFP8 (1x32 groups)" in convert(source, out, "mxfp8")
+    written, (codes, scales) = read_tensors(out), oracle.quantize(reals[UP], (1, 32), pow2=True)
+    assert same_bits(written[UP], codes) and written[f"{UP}_scale"].dtype == torch.uint8
+    assert same_bits(written[f"{UP}_scale"], scales.to(torch.float8_e8m0fnu))
+    assert read_config(out)["quantization_config"]["format"] == "mxfp8-quantized"
+
+
+@pytest.mark.parametrize("name", ["deepseek", "ministral"])
+def test_pow2_rounds_fp8_again_and_says_what_that_adds(source, out, tmp_path, name):
+    block, reals = FORMS[name].block, toy_folder(source, FORMS[name], width=384)
+    printed, written, errors = convert(source, out, "fp8", "--pow2"), read_tensors(out), []
+    for weight in filter(is_projection, reals):
+        codes, scales = oracle.quantize(reals[weight], block, pow2=True)
+        assert same_bits(written[weight], codes)
+        assert same_bits(written[f"{weight}_scale_inv"].view(scales.shape), scales)
+        errors.append(oracle.error(oracle.dequantize(codes, scales, block), reals[weight].double()))
+    assert "a second time" in printed and f"Worst error: {max(errors):.2%}" in printed
+    config = read_config(out)["quantization_config"]
+    assert (config["scale_fmt"], config["activation_scheme"]) == ("ue8m0", "dynamic")
+    again = convert(out, tmp_path / "again", "fp8", "--pow2")
+    assert "Worst error: 0," in again and "a second time" not in again
 
 
 def test_one_scale_a_tensor_can_be_repeated_over_blocks(source, out):
@@ -92,7 +120,8 @@ def test_one_scale_a_tensor_can_be_repeated_over_blocks(source, out):
 @pytest.mark.parametrize(
     ("name", "arguments", "message"),
     [
-        ("deepseek", ["fp8", "--pow2"], "--pow2 would round"),
+        ("deepseek", ["mxfp8"], "--format mxfp8 would round FP8 weights a second time"),
+        ("mxfp8, modelopt", ["fp8"], "--format fp8 would round MXFP8 weights a second time"),
         ("deepseek", ["fp8", "--block", "tensor"], "--block tensor would round"),
         (
             "deepseek",

@@ -26,10 +26,10 @@ SIZES = (
 ATTENTION = "--attention-backend", "TRITON_ATTN"
 MLA = "--attention-config", '{"backend": "TRITON_MLA", "mla_prefill_backend": "CPU"}'
 SCORED = {"prompt_logprobs": 0, "return_token_ids": True}
-# Patterns for the names of the GEMMs, and of the kernel that ends a layer of experts.
+# Patterns for the names of the GEMMs, and of a kernel that each layer of experts has once.
 GEMMS = {
     "cutlass": ("^_ZN7cutlass|(narrow|wide)_gemm", "combine_routes"),
-    "triton": ("^(grouped_)?gemm_kernel", "^combine_kernel"),
+    "triton": ("^(grouped_)?gemm_kernel", "^route_kernel"),
 }
 FUSED_NORM, FUSED_SILU = "rms_norm_per_block_quant", "silu_and_mul_per_block_quant"
 QUANTIZER = "quantize_groups|per_token_group_fp8_quant"
@@ -194,9 +194,9 @@ def test_experts_with_nothing_of_ours_compiled_for_a_request(kind, sm, backend, 
     with tiny(sm, tmp_path, *flags, "--enforce-eager") as server:
         assert f"{linear} linear layers on {backend}, {moe} MoE layers on {backend}" in server.log
         at_start = compiled()
-        gemm, combine = GEMMS[backend]
-        launches = launches_of_a_step(server, tmp_path, gemm, combine)
-        assert launches == {gemm: linear - folded + 2 * moe, combine: moe}
+        gemm, once = GEMMS[backend]
+        launches = launches_of_a_step(server, tmp_path, gemm, once)
+        assert launches == {gemm: linear - folded + 2 * moe, once: moe}
         assert_same_model(server, tmp_path)
         assert compiled() == at_start and bool(at_start) == (backend == "triton")
     assert checked_backends(tmp_path) == [backend]

@@ -84,8 +84,10 @@ def test_nor_does_any_routing_or_chunk(kernels):
         x = torch.empty(tokens, 384).bfloat16()
         # As a later chunk's are, these are misaligned.
         ids, weights = torch.empty(tokens + 1, 3).int()[1:], torch.ones(tokens + 1, 3)[1:]
-        call = ExpertsCall(x, Routes(ids, 8), weights, *stacks, "silu", layer.choose(tokens), x)
-        run_experts(TRITON, call)
+        for routes in Routes(ids, 8), Routes(ids, 8, torch.arange(8).int()):
+            run_experts(
+                TRITON, ExpertsCall(x, routes, weights, *stacks, "silu", layer.choose(tokens), x)
+            )
     assert kernels == warmed
 
 

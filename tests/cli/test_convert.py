@@ -6,6 +6,7 @@ import torch
 from blockfp8.checkpoint.errors import CheckpointError
 from blockfp8.convert import steps, writer
 from blockfp8.measure.inspection import inspect_model
+from blockfp8.measure.sharding import Layout
 from tests import oracle
 from tests.checkpoint.forms import (
     FORMS,
@@ -62,9 +63,14 @@ def test_from_each_dialect_no_value_and_no_scale_changes(tmp_path, source, name)
     scales = stored[UP.replace("weight", form.scale_name)]
     steps = [("compressed-tensors", "_scale")] + [("fp8", "_scale_inv")] * (form.block != (1, -1))
     if form.block[1] == 32:
-        steps, scales = [("mxfp8", "_scale")], scales.view(torch.uint8).repeat_interleave(form.block[0], 0)
+        steps, scales = (
+            [("mxfp8", "_scale")],
+            scales.view(torch.uint8).repeat_interleave(form.block[0], 0),
+        )
     else:
-        scales = (scales.view(torch.float8_e8m0fnu) if scales.dtype == torch.uint8 else scales).float()
+        scales = (
+            scales.view(torch.float8_e8m0fnu) if scales.dtype == torch.uint8 else scales
+        ).float()
     for format, suffix in steps:
         assert "Worst error: 0," in convert(source, tmp_path / format, format)
         written = read_tensors(source := tmp_path / format)
@@ -275,7 +281,7 @@ def test_stacks_with_a_bias_are_refused_here_as_by_inspect(source, out):
     edit_tensors(source, {f"{EXPERTS}.{name}": torch.ones(shape) for name, shape in shapes.items()})
     assert message in refusal(source, out, "fp8")
     with pytest.raises(CheckpointError, match=message):
-        inspect_model(str(source), 1)
+        inspect_model(str(source), Layout())
     convert(source, out, "fp8", "--ignore", "experts")
 
 
@@ -306,7 +312,7 @@ def test_it_quantizes_what_inspect_foresees(source, out, model_type):
     before, after = (
         {
             m
-            for each in inspect_model(str(folder), 1).layers
+            for each in inspect_model(str(folder), Layout()).layers
             if "FP8" in each.served
             for m in each.modules
         }
@@ -345,7 +351,7 @@ def test_a_few_layers_that_others_would_misread_stay_unquantized(source, out, fo
 def test_what_others_would_misread_gets_our_label(source, out, form, width):
     toy_folder(source, FORMS.get(form), width=width)
     assert "labelled blockfp8" in convert(source, out, "fp8")
-    found, before = (inspect_model(str(folder), 1) for folder in (out, source))
+    found, before = (inspect_model(str(folder), Layout()) for folder in (out, source))
     assert label(out) == "blockfp8" and read_tensors(out)[UP].dtype == FP8
     assert found.scheme.activations == (before.scheme.activations if form else "1x128")
 
@@ -367,7 +373,7 @@ def test_a_folder_off_the_grid_from_the_first_release_still_opens(source, out):
     assert (
         sum(
             len(each.modules)
-            for each in inspect_model(str(source), 1).layers
+            for each in inspect_model(str(source), Layout()).layers
             if "FP8" in each.served
         )
         == 15

@@ -16,6 +16,7 @@ from blockfp8.checkpoint.errors import CheckpointError
 from blockfp8.convert import Conversion
 from blockfp8.convert.target import Request
 from blockfp8.measure.inspection import inspect_model
+from blockfp8.measure.sharding import Layout
 from tests.checkpoint.forms import edit_config, read_config, read_tensors, toy_folder
 from tests.cli.converting import convert, refusal
 from tests.paths import MODEL
@@ -45,15 +46,15 @@ def test_a_single_file_comes_before_an_older_index(source, out, keeps_old_shards
     assert torch.equal(read_tensors(out)[HEAD], new[HEAD])
     assert files_in(out) == {"README.md", "config.json", "model.safetensors"}
     with pytest.raises(CheckpointError, match="vLLM and transformers would load different"):
-        inspect_model(str(source), 1)
+        inspect_model(str(source), Layout())
 
 
 def test_the_same_weights_in_a_file_and_in_shards_are_served(source):
     tensors, shard = toy_folder(source), "model-00001-of-00001.safetensors"
-    alone = inspect_model(str(source), 1)
+    alone = inspect_model(str(source), Layout())
     shutil.copy(source / "model.safetensors", source / shard)
     (source / INDEX).write_text(json.dumps({"weight_map": dict.fromkeys(tensors, shard)}))
-    assert inspect_model(str(source), 1).layers == alone.layers
+    assert inspect_model(str(source), Layout()).layers == alone.layers
 
 
 def test_an_index_may_add_draft_layers_to_a_single_file(source, out):

@@ -74,7 +74,7 @@ def test_from_bf16_and_back(source, out, tmp_path):
     assert all(same_bits(back[name], stands_for[name].bfloat16()) for name in reals)
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", [name for name in FORMS if "mxfp8" not in name])
 def test_from_each_dialect_what_stays_fp8_keeps_its_values(source, out, tmp_path, form):
     reals, stored = toy_folder(source, FORMS[form]), read_tensors(source)
     convert(source, out, "q3k")

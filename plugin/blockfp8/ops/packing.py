@@ -104,9 +104,8 @@ def cut_out(rows: Packed, shape: tuple[int, ...], encoding: Encoding) -> Quantiz
     format, block = encoding
     grid = grid_shape(shape, block)
     code_bytes = ceil_div(shape[-1] * format.code_bytes, format.columns)
-    codes, scales = (
-        rows.codes[..., : shape[-2], :code_bytes],
-        rows.scales[..., : grid[-2], : grid[-1]],
-    )
+    step = max(1, block[0] // rows.encoding.block[0])  # over the rows that repeat a scale
+    codes = rows.codes[..., : shape[-2], :code_bytes]
+    scales = rows.scales[..., : grid[-2] * step : step, : grid[-1]]
     layout = torch.contiguous_format
     return format.join(codes.clone(memory_format=layout), scales.clone(memory_format=layout), block)

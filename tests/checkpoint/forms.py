@@ -72,7 +72,9 @@ FORMS = {
         compressed_tensors(strategy="group", group_size=128), (1, 128), "weight_scale"
     ),
     "mxfp8, minimax": Form({"quant_method": "mxfp8"}, (1, 32), dtype=torch.uint8),
-    "mxfp8, modelopt": Form(modelopt("MXFP8"), (1, 32), "weight_scale", torch.uint8),
+    "mxfp8, modelopt": Form(
+        {"quant_method": "modelopt", "quant_algo": "MXFP8"}, (1, 32), "weight_scale", torch.uint8
+    ),
     "mxfp8, 32x32": Form(
         UE8M0 | {"weight_block_size": [32, 32]}, (32, 32), dtype=torch.float8_e8m0fnu
     ),

@@ -8,6 +8,7 @@ from blockfp8.checkpoint.errors import CheckpointError
 from blockfp8.checkpoint.files import Header
 from blockfp8.checkpoint.mixed import split_by_owner
 from blockfp8.measure.inspection import inspect_model
+from blockfp8.measure.sharding import Layout
 from tests.checkpoint.forms import (
     SCALAR,
     edit_config,
@@ -85,7 +86,7 @@ def test_nvfp4_layers_run_on_vllms_method(tmp_path, log, monkeypatch):
     assert "2 linear layers on cpu" in log.text
     assert "2 layers in other formats run on vLLM's compressed-tensors." in log.text
     with pytest.raises(CheckpointError, match="this command cannot read them"):
-        inspect_model(str(tmp_path), 1)
+        inspect_model(str(tmp_path), Layout())
 
 
 @pytest.mark.slow

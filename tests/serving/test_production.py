@@ -186,6 +186,7 @@ def test_a_classifier_is_quantized_as_inspect_says(tmp_path, configure):
     from transformers import AutoModelForSequenceClassification
 
     from blockfp8.measure.inspection import inspect_model
+    from blockfp8.measure.sharding import Layout
 
     classifier = AutoModelForSequenceClassification.from_config(random_model("qwen3").config)
     checkpoint = Checkpoint(classifier, tmp_path)
@@ -199,7 +200,9 @@ def test_a_classifier_is_quantized_as_inspect_says(tmp_path, configure):
         for name in quantized_modules(model)
         for part in model.get_submodule(name).quant_method.parts
     }
-    planned = [each for each in inspect_model(str(tmp_path)).layers if "FP8" in each.served]
+    planned = [
+        each for each in inspect_model(str(tmp_path), Layout()).layers if "FP8" in each.served
+    ]
     assert served == {module for each in planned for module in each.modules} != set()
 
 

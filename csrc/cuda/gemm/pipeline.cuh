@@ -5,6 +5,7 @@
 #include <cute/arch/cluster_sm90.hpp>
 #include <cute/arch/copy_sm80.hpp>
 #include <cute/arch/copy_sm90_tma.hpp>
+#include <numeric>
 
 #include "cuda/gemm/problem.h"
 #include "cuda/slices.cuh"
@@ -97,15 +98,20 @@ struct alignas(1024) Stage {  // rows are in the 128-byte swizzle, which repeats
   uint8_t tokens[kTokens][kGroup];  // right after them, as further rows
 };
 
+// The most blocks of scales that a tile of so many features lies in. Tiles lie side by side.
+constexpr int blocks_under(int features) {
+  return ceil_div(kGroup - std::gcd(features, kGroup) + features, kGroup);
+}
+
 // The start of a kernel's shared memory. The stages follow it, as many as fit.
 template <int kTokens, int kFeatures, int kMostStages, Scaling kScaling, class Engine>
 struct alignas(1024) Ring {
-  static constexpr int kMost = kMostStages;
+  static constexpr int kMost = kMostStages, kBlocks = blocks_under(kFeatures);
   static constexpr int kStageBytes = sizeof(Stage<kTokens, kFeatures>);
 
   alignas(16) ScaleOf<kScaling> token_scales[kMostStages][kTokens];
-  // MXFP8 has a word for each row. Any other tile lies in two blocks at most.
-  ScaleOf<kScaling> weight_scales[kMostStages][kScaling == Scaling::kMx ? kFeatures : 2];
+  // MXFP8 has a word for each row.
+  ScaleOf<kScaling> weight_scales[kMostStages][kScaling == Scaling::kMx ? kFeatures : kBlocks];
   Barrier full[kMostStages], empty[kMostStages];
   Barrier sums_written, sums_read;  // of a narrow kernel's epilogue
   typename Engine::Shared engine;
@@ -121,8 +127,7 @@ struct alignas(1024) Ring {
       full[stage].init(2 + token_arrivals);
       empty[stage].init(Engine::kReleasers * sharers);
       // Per-channel weights leave these as they are, and are scaled in the epilogue.
-      if constexpr (kScaling != Scaling::kMx)
-        weight_scales[stage][0] = weight_scales[stage][1] = 1.0f;
+      for (int block = 0; block < kBlocks; ++block) weight_scales[stage][block] = 1;
     }
   }
 };

@@ -30,8 +30,8 @@ struct Sm100 {
 template <int kColumns, int kStages, Scaling kScaling>
 class Sm100::Engine {
   static constexpr bool kIsNative = kScaling != Scaling::kPromoted;
-  // The columns of one product. Promotion has no registers for 256 of them beside their totals.
-  static constexpr int kPart = kColumns == 256 && !kIsNative ? 128 : kColumns;
+  // The columns of one product. Promotion has no registers for over 192 beside their totals.
+  static constexpr int kPart = kColumns > 192 && !kIsNative ? kColumns / 2 : kColumns;
   // A set of scales is a word for each of 128 rows, and takes four columns of tensor memory.
   static constexpr int kScaleSets = kIsNative ? 1 + ceil_div(kColumns, 128) : 0;
   static constexpr int kBuffers = std::min(kIsNative ? 2 : 4, (512 - 4 * kScaleSets) / kPart);

@@ -65,7 +65,8 @@ class Wide {
  private:
   using Scale = ScaleOf<kScaling>;
   static constexpr bool kIsMx = kScaling == Scaling::kMx;
-  static constexpr int kLoaders = 32 * Arch::kTokenWarps;
+  static constexpr int kLoaders = 32 * Arch::kTokenWarps, kBlocks = Stages::kBlocks;
+  static constexpr int kRun = std::gcd(kFeatures, kGroup);  // no such run lies in two blocks
   static constexpr auto kShared = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
 
   __device__ int blocks() const { return Arch::kMulticasts ? plan_.tiling.cluster : 1; }
@@ -96,10 +97,11 @@ class Wide {
     for_each_tile([&](const Tile& tile) {
       for (int first = 0; first < passes() * kFeatures; first += kFeatures) {
         const int halves[] = {feature(tile, first), feature(tile, first + kHalf)};
-        [[maybe_unused]] const float* first_scales =
-            block_scales(p_.weights, tile.expert, halves[0]);
-        [[maybe_unused]] const float* last_scales =
-            block_scales(p_.weights, tile.expert, halves[1] + kHalf - 1);
+        const float* of_blocks[kBlocks];
+#pragma unroll
+        for (int i = 0; i < kBlocks; ++i) {
+          of_blocks[i] = block_scales(p_.weights, tile.expert, feature(tile, first + i * kGroup));
+        }
 #pragma unroll 1
         for (int group = 0; group < p_.weights.groups; ++group, at.advance(plan_.stages)) {
           Barrier& full = ring_.full[at.stage];
@@ -125,9 +127,9 @@ class Wide {
             };
             full.arrive_expecting(copy(0) + copy(1));
           } else {
-            if (!p_.weights.is_per_channel) {
-              copy_async(scales, first_scales + group);
-              copy_async(scales + 1, last_scales + group);
+#pragma unroll
+            for (int i = 0; i < kBlocks; ++i) {
+              if (!p_.weights.is_per_channel) copy_async(scales + i, of_blocks[i] + group);
             }
             full.arrive_after_copies();
           }
@@ -170,30 +172,37 @@ class Wide {
     static constexpr int kRows = kFeatures, kColumns = 0;  // where they begin in a stage
 
     const Stages& ring;
-    int boundary;  // the columns before this one lie in the tile's first block of weights
+    int lead;  // the features of the tile's first block of weights that come before the tile
 
-    // Tiles begin at multiples of 32, so no run of so many columns lies in two blocks.
-    __device__ bool is_in_first_block(int column) const { return column / 32 * 32 < boundary; }
+    __device__ bool reaches(int column, int block) const {
+      return column / kRun * kRun + lead >= block * kGroup;
+    }
     __device__ Scale row_scale(int stage, int row) const { return ring.token_scales[stage][row]; }
     __device__ Scale column_scale(int stage, int first, int offset) const {
-      return ring.weight_scales[stage][kIsMx ? first + offset : !is_in_first_block(first)];
+      return ring.weight_scales[stage][kIsMx ? first + offset : (lead + first + offset) / kGroup];
     }
 
     // Gives the scale of each of a thread's totals, also once the stage has been released.
     __device__ auto scales(int stage, int row) const {
       const float upper = row_scale(stage, row), lower = row_scale(stage, row + 8);
-      const Scale* weights = ring.weight_scales[stage];
-      const float2 first{upper * weights[0], lower * weights[0]},
-          last{upper * weights[1], lower * weights[1]};
+      struct {
+        float2 at[kBlocks];
+      } own;
+#pragma unroll
+      for (int i = 0; i < kBlocks; ++i) {
+        own.at[i] = {upper * ring.weight_scales[stage][i], lower * ring.weight_scales[stage][i]};
+      }
       return [=](int i) {
-        const float2 scale = is_in_first_block(2 * i) ? first : last;
+        // A column lies in one of two blocks, whatever the lead.
+        const int block = 2 * i / kGroup, next = min(block + 1, kBlocks - 1);
+        const float2 scale = reaches(2 * i, next) ? own.at[next] : own.at[block];
         return i / 2 % 2 ? scale.y : scale.x;
       };
     }
   };
 
   __device__ Sides sides(const Tile& tile) const {
-    return {ring_, kFeatures % kGroup ? kGroup - feature(tile, 0) % kGroup : kGroup};
+    return {ring_, kFeatures % kGroup ? feature(tile, 0) % kGroup : 0};
   }
 
   __device__ void issue_products() {
@@ -283,10 +292,12 @@ void launch_wide<BLOCKFP8_SM>(const Problem& p, const Tiling& tiling, const Devi
     launch_with<features(), scaling()>(p, tiling, device);
   };
 #if BLOCKFP8_SM == 120
-  with_constants<true, 64, 96, 128>(tiling.features, tiling.scaling, launch);
+  with_constants<true, 64, 80, 96, 112, 128>(tiling.features, tiling.scaling, launch);
+#elif BLOCKFP8_SM == 100
+  with_constants<true, 64, 80, 96, 112, 128, 144, 160, 176, 192, 224, 256>(tiling.features,
+                                                                           tiling.scaling, launch);
 #else
-  with_constants<BLOCKFP8_SM != 90, 64, 96, 128, 160, 192, 256>(tiling.features, tiling.scaling,
-                                                                launch);
+  with_constants<false, 64, 96, 128, 160, 192, 256>(tiling.features, tiling.scaling, launch);
 #endif
 }
 

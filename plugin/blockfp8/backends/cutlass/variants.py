@@ -1,6 +1,6 @@
 """The kernels of csrc/cuda as variants, each with the ways in which it can run a GEMM."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from itertools import product
@@ -161,10 +161,18 @@ _TAKES: dict[str, Any] = {
 }
 
 
+# The more SMs a card has, the more widths it takes to fill their waves.
+_WIDE_FEATURES: dict[int, Sequence[int]] = {
+    9: (64, 96, 128, 160, 192, 256),
+    10: (*range(64, 193, 16), 224, 256),
+    12: range(64, 129, 16),
+}
+
+
 def own_variants(major: int) -> Iterator[Variant]:
     """The tiles that csrc/cuda/gemm/narrow.cu and wide.cu are compiled with."""
     narrow = (16, 32, 64) if major == 10 else (8, 16, 32, 64)
-    wide = (64, 96, 128) if major == 12 else (64, 96, 128, 160, 192, 256)
+    wide = _WIDE_FEATURES[major]
     tiles: list[tuple[type[Own], int, int]] = [(Narrow, tokens, 128) for tokens in narrow]
     tiles += [(Wide, 128, features) for features in wide]
     for (kind, tokens, features), scaling in product(

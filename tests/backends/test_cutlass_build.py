@@ -73,7 +73,8 @@ def test_they_rewrite_no_tensor_map():
 def test_a_quantizer_divides_once_for_a_group():
     quantizers = "quantize_groups|scatter_tokens|activate_slots|convert_rows|wide_gemmILi256"
     found = [
-        code.count("FCHK")
+        # An MXFP8 tile's thread holds part of each of a group's four spans.
+        code.count("FCHK") / (4 if "ScalingE2" in name else 1)
         for _, name, code in kernels(dump("--dump-sass"))
         if re.search(quantizers, name)
     ]

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from blockfp8.backends.cutlass import Cutlass
 from blockfp8.backends.cutlass.variants import Builder, Narrow, builder_variants, own_variants
 from blockfp8.backends.variants import Gemm, Operands, Work
+from blockfp8.formats import mxfp8
 from blockfp8.formats.fp8 import E4M3_POW2
 from blockfp8.ops import choice
 from blockfp8.ops.selection import USUAL_OPERANDS
@@ -29,10 +30,12 @@ class Card(NamedTuple):
 
 
 POW2 = USUAL_OPERANDS._replace(activations=E4M3_POW2, is_pow2=True)
+MX = Operands(mxfp8.ENCODING, mxfp8.ACTIVATIONS, torch.bfloat16)
 CARDS = {
     "H100": Card(9, 132),
     "B200": Card(10, 148),
     "B200-pow2": Card(10, 148, POW2),
+    "B200-mx": Card(10, 148, MX),
     "RTX5090": Card(12, 170),
     "RTX5090-pow2": Card(12, 170, POW2),
 }
@@ -141,18 +144,29 @@ def test_one_token_keeps_three_quarters_of_the_sms_at_work(card, features, depth
 
 
 def test_so_does_one_token_in_a_layer_of_experts(card):
+    """But for two of Qwen3's on sm120, where only eight blocks can share a gated tile."""
+    short_of_it = {}
     for layer in layers_of_experts(card):
         for gemm, launch in zip(layer.gemms, layer.choose(1), strict=True):
             active, columns = round(gemm.routes_per_token), gemm.features >> gemm.is_gated
-            if active * gemm.features * gemm.depth > 4e6:
-                assert active * blocks_of(launch, 1, columns) >= 0.75 * card.sms, gemm
+            busy = active * blocks_of(launch, 1, columns)
+            if active * gemm.features * gemm.depth > 4e6 and busy < 0.75 * card.sms:
+                short_of_it[gemm.features, gemm.depth] = busy
+    assert short_of_it == ({(256, 2048): 64, (3072, 4096): 96} if card.major == 12 else {})
 
 
 @pytest.mark.parametrize("tokens", [1, 8, 9, 17, 32, 33, 64])
 def test_decode_reads_each_weight_once(card, tokens):
-    layers = [dense(card, *shape) for shape in dense_shapes()]
-    for layer in *layers, *layers_of_experts(card):
-        assert all(tile_of(launch)[0] >= tokens for launch in layer.choose(tokens)), layer.gemms
+    """On Blackwell, an expert that over 32 tokens choose may be read twice."""
+    for shape in dense_shapes():
+        assert tile_of(*dense(card, *shape).choose(tokens))[0] >= tokens, shape
+    for layer in layers_of_experts(card):
+        gemm, height = layer.gemms[0], min(tile_of(each)[0] for each in layer.choose(tokens))
+        assert height >= (tokens if card.major == 9 else min(tokens, 32)), gemm
+        popularity = torch.rand(round(8 * gemm.experts / gemm.routes_per_token)) ** 2
+        ids = popularity.expand(100 * tokens, -1).multinomial(8).view(100, -1)
+        rows = torch.stack([each.bincount(minlength=len(popularity)) for each in ids])
+        assert (rows / height).ceil().sum() <= 1.02 * rows.count_nonzero(), gemm
 
 
 def test_experts_take_three_launches_in_decode_and_five_in_prefill(card):
@@ -173,10 +187,13 @@ def test_every_variant_is_a_candidate_somewhere(card):
     }
     # Beside native kernels, the others are there for scales that are no powers of two.
     variants = {variant for layer in layers for variant in layer.variants}
-    assert timed >= {each.name for each in variants if each.needs_pow2 == card.operands.is_pow2}
+    fitting = (each for each in variants if each.needs_pow2 == card.operands.is_pow2)
+    assert not {each.name for each in fitting if each.takes(card.operands)} - timed
 
 
 def test_a_builder_kernel_is_swizzled_where_the_weight_exceeds_l2(card):
+    card = card._replace(operands=USUAL_OPERANDS)
+
     def swizzle(features, depth):
         ranked = dense(card, features, depth).candidates(4096)
         return next(launch.setting for [launch] in ranked if isinstance(launch.variant, Builder))

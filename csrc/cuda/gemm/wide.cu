@@ -66,7 +66,8 @@ class Wide {
   using Scale = ScaleOf<kScaling>;
   static constexpr bool kIsMx = kScaling == Scaling::kMx;
   static constexpr int kLoaders = 32 * Arch::kTokenWarps, kBlocks = Stages::kBlocks;
-  static constexpr int kRun = std::gcd(kFeatures, kGroup);  // no such run lies in two blocks
+  [[maybe_unused]] static constexpr int kRun =
+      std::gcd(kFeatures, kGroup);  // no such run lies in two blocks
   static constexpr auto kShared = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
 
   __device__ int blocks() const { return Arch::kMulticasts ? plan_.tiling.cluster : 1; }

@@ -65,17 +65,10 @@ class Narrow(Own):
             return
         most_splits = max(1, min(PORTABLE_CLUSTER, gemm.depth // GROUP // 2))
         # A gated tile cannot be narrower, so one token needs a GPC's worth of blocks for each.
-        if (
-            gemm.is_gated
-            and self.tile_tokens <= 16
-            and self.major <= 10
-            and sm_count >= 8 * SMS_PER_GPC
-        ):
+        is_server = self.major <= 10  # with twice sm120's shared memory, and clusters of 16
+        if gemm.is_gated and self.tile_tokens <= 16 and is_server and sm_count >= 8 * SMS_PER_GPC:
             most_splits = min(SMS_PER_GPC, gemm.depth // GROUP)
-        rates, blocks_per_sm = (
-            RATES[self.major],
-            2 if self.tile_tokens <= 32 and self.major <= 10 else 1,
-        )
+        rates, blocks_per_sm = RATES[self.major], 2 if self.tile_tokens <= 32 and is_server else 1
         divisors = (1,) if gemm.is_gated else (1, 2, 4, 8)
         passes, rows = 1 + gemm.is_gated, min(self.tile_tokens, 1 + gemm.rows_per_expert)
         for splits, divisor in product(range(1, most_splits + 1), divisors):

@@ -157,12 +157,12 @@ def test_so_does_one_token_in_a_layer_of_experts(card):
 
 @pytest.mark.parametrize("tokens", [1, 8, 9, 17, 32, 33, 64])
 def test_decode_reads_each_weight_once(card, tokens):
-    """On Blackwell, an expert that over 32 tokens choose may be read twice."""
+    """On sm120, an expert that over 32 tokens choose may be read twice."""
     for shape in dense_shapes():
         assert tile_of(*dense(card, *shape).choose(tokens))[0] >= tokens, shape
     for layer in layers_of_experts(card):
         gemm, height = layer.gemms[0], min(tile_of(each)[0] for each in layer.choose(tokens))
-        assert height >= (tokens if card.major == 9 else min(tokens, 32)), gemm
+        assert height >= (tokens if card.major < 12 else min(tokens, 32)), gemm
         popularity = torch.rand(round(8 * gemm.experts / gemm.routes_per_token)) ** 2
         ids = popularity.expand(100 * tokens, -1).multinomial(8).view(100, -1)
         rows = torch.stack([each.bincount(minlength=len(popularity)) for each in ids])

@@ -1,4 +1,4 @@
-"""What the trace shows of layers on an H100's 132 SMs. test_backends.py runs this on the simulator.
+"""What the trace shows of layers on all of a card's SMs. test_backends.py runs this on the simulator.
 
 The weights are zeros, since only launches and bytes are counted.
 """
@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from blockfp8.backends.base import Packed
-from blockfp8.backends.variants import Gemm, Work
+from blockfp8.backends.variants import Gemm, Work, sm_count
 from blockfp8.formats.fp8 import grid_shape
 from blockfp8.ops.choice import chooser
 from blockfp8.ops.experts import ExpertsRecipe
@@ -22,13 +22,16 @@ from blockfp8.selftest.isolation import Verdict
 from blockfp8.selftest.startup import remember
 from tests.gpusim.simulator import long, read_trace
 
-CUTLASS, GPU, SMS = BACKENDS["cutlass"], torch.device("cuda", 0), 132
+GPU = torch.device("cuda", 0)
+MAJOR, SMS = torch.cuda.get_device_capability()[0], sm_count(GPU)
+IS_CUTLASS = MAJOR >= 9
+BACKEND = BACKENDS["cutlass" if IS_CUTLASS else "triton"]
 
 
 @pytest.fixture(scope="module", autouse=True)
 def checked_before():
-    assert not CUTLASS.load()
-    remember(CUTLASS, GPU, [Verdict(variant.name) for variant in CUTLASS.variants(GPU)])
+    assert not BACKEND.load()
+    remember(BACKEND, GPU, [Verdict(variant.name) for variant in BACKEND.variants(GPU)])
 
 
 def traced(call):
@@ -36,6 +39,15 @@ def traced(call):
     file.write_text("")
     call()
     return read_trace(file)
+
+
+def assert_read_once(gemms, weight_bytes):
+    """Triton has no tensor maps, so its count also holds the tokens that each tile reads."""
+    if IS_CUTLASS:
+        assert sum(gemm.tile_bytes for gemm in gemms) == weight_bytes
+        assert {gemm.start for gemm in gemms} == {"early"}
+    else:
+        assert 1.25 < sum(gemm.read for gemm in gemms) / weight_bytes < 1.8
 
 
 def zeros(*shape, device=GPU):
@@ -60,23 +72,24 @@ def tokens_of(count, columns):
     ],
 )
 def test_a_dense_layer_in_decode(tokens, features, depth):
-    weight, x = zeros(features, depth), tokens_of(tokens, depth)
+    weight, x = BACKEND.arrange(zeros(features, depth)), tokens_of(tokens, depth)
+    features = len(weight.codes)
     placement = Placement(0, ((0, features),))
-    quantizer, gemm = traced(lambda: placement.multiply(CUTLASS, USUAL_OPERANDS, x, *weight[:2]))
-    assert quantizer.start == gemm.start == "early"
-    assert gemm.tile_bytes == features * depth
-    assert gemm.written == 2 * tokens * features
+    quantizer, gemm = traced(lambda: placement.multiply(BACKEND, USUAL_OPERANDS, x, *weight[:2]))
+    assert_read_once([gemm], features * depth)
+    if IS_CUTLASS:
+        assert quantizer.start == "early" and gemm.written == 2 * tokens * features
+        assert tokens > 1 or gemm.read <= 1.04 * features * depth, "with the token's for each tile"
     if tokens == 1:
-        assert gemm.read <= 1.04 * features * depth, "even with the token's bytes for each tile"
         assert gemm.multiplying_blocks >= 0.75 * SMS
 
 
 def test_one_launch_is_a_candidate_up_to_eight_tokens():
     weight, x = zeros(1280, 4096), tokens_of(8, 4096)
-    layer = chooser(CUTLASS, GPU, Work.LINEAR, (Gemm.of(USUAL_OPERANDS, weight.codes.shape),))
+    layer = chooser(BACKEND, GPU, Work.LINEAR, (Gemm.of(USUAL_OPERANDS, weight.codes.shape),))
     [launch], *_ = (each for each in promising(layer.candidates(8)) if each[0].quantizes)
-    [gemm] = traced(lambda: CUTLASS.linear(x, weight, launch))
-    assert gemm.tile_bytes == weight.codes.numel()
+    [gemm] = traced(lambda: BACKEND.linear(x, weight, launch))
+    assert gemm.written == 2 * 8 * 1280
 
 
 def experts_of(experts, hidden, width, device=GPU):
@@ -84,7 +97,7 @@ def experts_of(experts, hidden, width, device=GPU):
         zeros(experts, 2 * width, hidden, device=device),
         zeros(experts, hidden, width, device=device),
     )
-    recipe = ExpertsRecipe.of(CUTLASS, 2 * [USUAL_OPERANDS], weights, "silu")
+    recipe = ExpertsRecipe.of(BACKEND, 2 * [USUAL_OPERANDS], weights, "silu")
     return recipe, [*weights[0][:2], *weights[1][:2]]
 
 
@@ -107,11 +120,11 @@ def test_experts_in_decode(tokens, experts, ranks, hidden, width):
     )
     inputs = tokens_of(tokens, hidden), ids.int().to(GPU), routing.to(GPU), packed
     expert_map = owners.to(GPU) if ranks > 1 else None
-    gate_up, down, combine = traced(lambda: recipe.run(*inputs, expert_map))
-    assert {gate_up.start, down.start, combine.start} == {"early"}
-    active_bytes = len(ids[ids < experts].unique()) * 3 * hidden * width
-    assert gate_up.tile_bytes + down.tile_bytes == active_bytes
-    if tokens == 1:
+    launches = traced(lambda: recipe.run(*inputs, expert_map))
+    gate_up, down = (each for each in launches if "_gemm" in each.kernel)
+    assert len(launches) == 3
+    assert_read_once([gate_up, down], len(ids[ids < experts].unique()) * 3 * hidden * width)
+    if tokens == 1 and (MAJOR, width) != (12, 128):  # see test_cutlass_choice.py
         assert min(gate_up.multiplying_blocks, down.multiplying_blocks) >= 0.75 * SMS
 
 
@@ -125,5 +138,7 @@ def test_experts_in_prefill_take_one_chunk():
     inputs = tokens_of(16384, 256), ids.int().to(GPU), routing.to(GPU), packed, expert_map
     launches = traced(lambda: recipe.run(*inputs))
     kernels = "sort_routes", "quantize_groups", "_gemm", "_gemm", "combine_routes"
+    if not IS_CUTLASS:
+        kernels = "route_kernel", "_gemm", "_gemm", "combine_kernel"
     assert all(name in each.kernel for name, each in zip(kernels, launches, strict=True))
-    assert {each.start for each in launches} == {"early"}
+    assert {each.start for each in launches} == {"early" if IS_CUTLASS else "-"}

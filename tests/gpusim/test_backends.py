@@ -80,9 +80,12 @@ def test_verify(sm, tmp_path):
 
 
 @pytest.mark.parametrize("marker", ["not long", long("long")])
-def test_launches_and_bytes_on_an_h100(marker, tmp_path):
+@pytest.mark.parametrize(
+    ("sm", "sms"), [(90, 132), (100, 148), long(120, 170), long(80, 108), long(89, 142)]
+)
+def test_launches_and_bytes_on_a_whole_card(sm, sms, marker, tmp_path):
     places = {"XDG_CACHE_HOME": tmp_path, "GPUSIM_TRACE": tmp_path / "trace"}
-    assert_tests_pass(90, "tests/gpusim/counted.py", "-m", marker, sms=132, **places)
+    assert_tests_pass(sm, "tests/gpusim/counted.py", "-m", marker, sms=sms, **places)
 
 
 def test_dependent_launch_has_an_off_switch(tmp_path):

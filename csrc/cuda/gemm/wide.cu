@@ -66,8 +66,6 @@ class Wide {
   using Scale = ScaleOf<kScaling>;
   static constexpr bool kIsMx = kScaling == Scaling::kMx;
   static constexpr int kLoaders = 32 * Arch::kTokenWarps, kBlocks = Stages::kBlocks;
-  [[maybe_unused]] static constexpr int kRun =
-      std::gcd(kFeatures, kGroup);  // no such run lies in two blocks
   static constexpr auto kShared = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
 
   __device__ int blocks() const { return Arch::kMulticasts ? plan_.tiling.cluster : 1; }
@@ -176,6 +174,8 @@ class Wide {
     int lead;  // the features of the tile's first block of weights that come before the tile
 
     __device__ bool reaches(int column, int block) const {
+      // Tiles begin at multiples of this, so no run of so many columns lies in two blocks.
+      constexpr int kRun = (kFeatures | kGroup) & -(kFeatures | kGroup);
       return column / kRun * kRun + lead >= block * kGroup;
     }
     __device__ Scale row_scale(int stage, int row) const { return ring.token_scales[stage][row]; }

@@ -23,7 +23,7 @@ RATES = {9: Rates(4096, 44, 13.4), 10: Rates(8192, 64, 28), 12: Rates(1024, 20, 
 PROMOTED_PRODUCTS = 5600  # the most whose sums an SM's other cores can scale and add in a cycle
 SATURATING_SHARE = 0.85  # of the SMs, below which too few loads are in flight to fill the memory
 # One token on fewer SMs than this share must win a timing to be chosen.
-LEAST_BUSY_SHARE, STARVED_COST = 0.75, 1.4
+LEAST_BUSY_SHARE, STARVED_COST = 0.75, 1.6
 LATENCY, STAGES = 1600, 5  # of a load from memory, and how many groups are in flight
 SMS_PER_GPC = 16  # a cluster lies within one
 

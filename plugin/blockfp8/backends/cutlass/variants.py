@@ -84,7 +84,7 @@ class Narrow(Own):
             cost = cycles(gemm, tile, rates, sm_count)
             if may_read_twice:
                 # An expert with more tokens than a tile holds would be read more than once.
-                cost *= 1.4 * rows_of_tiles(gemm, self.tile_tokens)
+                cost *= 1.65 * rows_of_tiles(gemm, self.tile_tokens)
             quantizes = gemm.is_gated and gemm.tokens <= MOST_QUANTIZED_GATED
             yield Launch(self, gemm.operands, cost, splits, quantizes, divisor)
             if self.work is Work.LINEAR and gemm.tokens <= MOST_QUANTIZED_DENSE:

@@ -41,7 +41,7 @@ def call_of(size, weights, x, routes, routing, splits=1):
     )
     packed = layer.gate_up, layer.down
     first, second = (launches(variant, x, each)[0] for each in packed)
-    pair = first._replace(splits=splits), second
+    pair = first._replace(splits=splits, setting=1), second._replace(setting=1 + (splits > 1))
     return ExpertsCall(x, routes, routing, *packed, "silu", pair, torch.full_like(x, torch.nan))
 
 

@@ -1,4 +1,4 @@
-"""What the trace shows of layers on all of a card's SMs. test_backends.py runs this on the simulator.
+"""What the trace shows of layers on all of a card's SMs. test_backends.py runs this.
 
 The weights are zeros, since only launches and bytes are counted.
 """
@@ -42,12 +42,8 @@ def traced(call):
 
 
 def assert_read_once(gemms, weight_bytes):
-    """Triton has no tensor maps, so its count also holds the tokens that each tile reads."""
-    if IS_CUTLASS:
-        assert sum(gemm.tile_bytes for gemm in gemms) == weight_bytes
-        assert {gemm.start for gemm in gemms} == {"early"}
-    else:
-        assert 1.25 < sum(gemm.read for gemm in gemms) / weight_bytes < 1.8
+    assert sum(gemm.read_of_largest for gemm in gemms) == weight_bytes
+    assert {gemm.start for gemm in gemms} == {"early" if IS_CUTLASS else "-"}
 
 
 def zeros(*shape, device=GPU):
@@ -124,7 +120,7 @@ def test_experts_in_decode(tokens, experts, ranks, hidden, width):
     gate_up, down = (each for each in launches if "_gemm" in each.kernel)
     assert len(launches) == 3
     assert_read_once([gate_up, down], len(ids[ids < experts].unique()) * 3 * hidden * width)
-    if tokens == 1 and (MAJOR, width) != (12, 128):  # see test_cutlass_choice.py
+    if tokens == 1 and (MAJOR, width) != (12, 128):  # see test_counted_choices.py
         assert min(gate_up.multiplying_blocks, down.multiplying_blocks) >= 0.75 * SMS
 
 

@@ -22,7 +22,7 @@ class Launch(NamedTuple):
     start: str
     read: int
     written: int
-    tile_bytes: int
+    read_of_largest: int
     multiplying_blocks: int
 
 

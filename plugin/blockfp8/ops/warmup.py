@@ -28,10 +28,9 @@ class Warmup:
 
     def run(self) -> None:
         chosen = (self.chooser.choose(1 << power) for power in range(18))
-        # One that splits, or that quantizes, is another kernel.
+        # Only the number of splits is no part of a compiled kernel.
         distinct = {
-            tuple((one.variant, one.splits > 1, one.quantizes) for one in each): each
-            for each in chosen
+            tuple((one.variant, one.splits > 1, *one[4:]) for one in each): each for each in chosen
         }
         for launches in distinct.values():
             self._call(launches)

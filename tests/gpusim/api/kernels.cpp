@@ -55,7 +55,7 @@ void trace(const std::string& name, const LaunchShape& shape, const Traffic& tra
   std::ofstream(file, std::ios::app)
       << name << ' ' << x << 'x' << y << 'x' << z << ' ' << volume(shape.block) << ' '
       << shape.dynamic_shared << (shape.starts_early ? " early " : " - ") << traffic.bytes[kRead]
-      << ' ' << traffic.bytes[kWrite] << ' ' << traffic.tile_bytes << ' '
+      << ' ' << traffic.bytes[kWrite] << ' ' << traffic.read_of_largest << ' '
       << traffic.multiplying_blocks << '\n';
 }
 

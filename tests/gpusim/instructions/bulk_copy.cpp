@@ -119,7 +119,6 @@ Action load(const Instruction& in) {
                       .is_to_pairs = in.has("cta_group::2")};
     box.each_row([&](size_t offset, u64 address, size_t bytes) {
       w.block->check_global(address, bytes, kRead);
-      if (has_map) w.block->cluster->launch->traffic.tile_bytes += bytes;
       memcpy(&delivery.data[offset], reinterpret_cast<u8*>(address), bytes);
     });
     std::move(delivery).start(*w.block->cluster);

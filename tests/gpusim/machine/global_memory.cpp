@@ -60,9 +60,9 @@ void unmap_range(const void* start) {
 
 bool is_mapped(const void* address) { return range_before(u64(address)).holds(u64(address), 1); }
 
-void check_bounds(u64 address, size_t bytes, Access access) {
+u64 check_bounds(u64 address, size_t bytes, Access access) {
   for (const Range& range : recent) {
-    if (range.holds(address, bytes)) return;
+    if (range.holds(address, bytes)) return range.end - range.start;
   }
   const Range range = range_before(address);
   if (!range.holds(address, bytes)) {
@@ -72,6 +72,7 @@ void check_bounds(u64 address, size_t bytes, Access access) {
   }
   static size_t oldest = 0;
   recent[oldest++ % recent.size()] = range;
+  return range.end - range.start;
 }
 
 void forget_recent_ranges() { recent = {}; }

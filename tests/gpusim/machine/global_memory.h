@@ -15,7 +15,8 @@ void unmap_range(const void* start);
 bool is_mapped(const void* address);
 
 // For kernels, which run one at a time. Each must first call `forget_recent_ranges`.
-void check_bounds(u64 address, size_t bytes, Access access);
+// The first returns the size of the allocation.
+u64 check_bounds(u64 address, size_t bytes, Access access);
 void forget_recent_ranges();
 
 }  // namespace gpusim

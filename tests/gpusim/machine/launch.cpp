@@ -73,9 +73,15 @@ std::optional<Triple> Launch::take_next_cluster() {
   return first_block;
 }
 
-void Launch::note_access(const Block& block, u64 address, size_t bytes, Access access) {
+void Launch::note_access(const Block& block, u64 address, size_t bytes, Access access,
+                         u64 allocation_bytes) {
   const bool is_argument = address - u64(kernel.arguments) < sizeof kernel.arguments;
   if (!is_argument) traffic.bytes[access] += bytes;
+  if (!is_argument && access == kRead && allocation_bytes >= traffic.largest_size) {
+    if (allocation_bytes > traffic.largest_size) traffic.read_of_largest = 0;
+    traffic.largest_size = allocation_bytes;
+    traffic.read_of_largest += bytes;
+  }
   if (shape.starts_early && !block.has_waited) {
     require(!unfinished.conflicts_with(address, bytes, access),
             "a race: this touches what an earlier kernel uses, and has not waited for that kernel");

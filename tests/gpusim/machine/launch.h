@@ -22,8 +22,9 @@ inline Triple unravel(u64 index, const Triple& sizes) {
 
 // What a launch did, for GPUSIM_TRACE. Bytes are of global memory, as if there were no caches.
 struct Traffic {
-  u64 bytes[2] = {};   // by Access
-  u64 tile_bytes = 0;  // of those read, the ones that came through tensor maps
+  u64 bytes[2] = {};  // by Access
+  // The largest allocation that was read, which for a GEMM in decode is its weight.
+  u64 largest_size = 0, read_of_largest = 0;
   u64 multiplying_blocks = 0;
 };
 
@@ -36,7 +37,8 @@ class Launch {
 
   // The first block of a cluster that has not started, and now never will by itself.
   std::optional<Triple> take_next_cluster();
-  void note_access(const Block& block, u64 address, size_t bytes, Access access);
+  void note_access(const Block& block, u64 address, size_t bytes, Access access,
+                   u64 allocation_bytes);
   void note_dependents_may_start(const Block& block);
 
   Kernel& kernel;

@@ -68,8 +68,8 @@ void Block::land_copy(u32 address, const u8* data, size_t bytes) {
 }
 
 void Block::check_global(u64 address, size_t bytes, Access access) const {
-  check_bounds(address, bytes, access);
-  cluster->launch->note_access(*this, address, bytes, access);
+  const u64 allocation_bytes = check_bounds(address, bytes, access);
+  cluster->launch->note_access(*this, address, bytes, access, allocation_bytes);
 }
 
 void Block::release_if_full(Barrier& barrier) {

@@ -17,7 +17,7 @@ from blockfp8.backends.base import (
     scale_pitch,
 )
 from blockfp8.backends.triton import expert_kernels, gemm_kernels, quantize_kernels, rows
-from blockfp8.backends.triton.variants import VARIANTS, Tiling
+from blockfp8.backends.triton.variants import VARIANTS, tiling_of
 from blockfp8.backends.variants import Launch, Variant
 from blockfp8.formats import mxfp8
 from blockfp8.formats.base import ActivationFormat
@@ -50,8 +50,7 @@ class Triton(Backend):
         return rows.quantize_rows(x, pow2)
 
     def linear(self, x: Input, weight: Packed, launch: Launch, lead: int = 0) -> Tensor:
-        tiling, format, codes = launch.variant, launch.operands.activations, weight.codes
-        assert isinstance(tiling, Tiling)
+        tiling, format, codes = tiling_of(launch), launch.operands.activations, weight.codes
         tokens, features = len(x if isinstance(x, Tensor) else x.codes), len(codes)
         out = codes.new_empty((tokens, features), dtype=launch.operands.dtype)
         if not out.numel():
@@ -79,8 +78,7 @@ class Triton(Backend):
     def route(self, call: ExpertsCall) -> ExpertsCall:
         x, routes, format = call.x, call.routes, call.launches[0].operands.activations
         count, experts = routes.ids.numel(), routes.experts
-        first, second = (launch.variant for launch in call.launches)
-        assert isinstance(first, Tiling) and isinstance(second, Tiling)
+        first, second = map(tiling_of, call.launches)
         gated_tiles = first.grouped_token_tiles(count, experts) * (call.down.depth // GROUP)
         arrivals = _counters(call.out, max(gated_tiles, second.tiles(1, call.out.shape[1])))
 
@@ -153,8 +151,7 @@ class Triton(Backend):
         **ending: Any,
     ) -> None:
         """`products` has a matrix for each split."""
-        x, tiling = self.quantized(x, launch), launch.variant
-        assert isinstance(tiling, Tiling)
+        x, tiling = self.quantized(x, launch), tiling_of(launch)
         (splits, count, features), experts = products.shape, routes.experts
         tiles = tiling.grouped_token_tiles(count, experts) * tiling.tiles(1, features)
         scales = x.scales.contiguous()

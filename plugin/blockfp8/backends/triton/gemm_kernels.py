@@ -65,7 +65,8 @@ def multiply_tile(
     WEIGHT names the weight's format. With QUANTIZE_TO, `codes` are still real values.
     """
     tl.static_assert(GROUP % TILE_FEATURES == 0)
-    # Rows past the edge read the last one, so the loop needs no masks. The store drops them.
+    # Rows past the edge take the last one's scales, and any codes. The store drops them.
+    is_feature = (first_feature + tl.arange(0, TILE_FEATURES) < features)[:, None]
     weight_row = tl.minimum(first_feature + tl.arange(0, TILE_FEATURES), features - 1)
     codes += token_row * depth
     weight += weight_row * row_bytes(depth, WEIGHT)
@@ -90,7 +91,7 @@ def multiply_tile(
         column = first_group * GROUP + tl.arange(0, GROUP)
         a_codes, b_codes = codes[:, None] + column[None, :], weight[:, None] + column[None, :]
         for step in range(group_count):
-            a, b = tl.load(a_codes), tl.load(b_codes)
+            a, b = tl.load(a_codes), tl.load(b_codes, mask=is_feature)
             if QUANTIZE_TO is None:
                 token_scale = tl.load(scales + (first_group + step) * pitch)
             else:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -17,6 +17,8 @@ NARROW_TOKENS, MOST_QUANTIZED_TOKENS, LEAST_SPLIT_GROUPS = 16, 8, 3
 
 @dataclass(frozen=True, kw_only=True)
 class Tiling(Variant):
+    """A launch's `setting` divides the tile's features."""
+
     is_narrow: bool  # then the operands are swapped
     tile_tokens: int
     tile_features: int
@@ -35,17 +37,30 @@ class Tiling(Variant):
         # An expert with more rows than a tile holds would be read twice, and routing is uneven.
         is_few = gemm.tokens <= NARROW_TOKENS or gemm.rows_per_expert <= NARROW_TOKENS / 2
         cost = (1 if self.uses_fp8_tensor_cores else 2) * (1 if self.is_narrow == is_few else 1.5)
-        # The depth is split where the tiles alone would leave the GPU idle.
         active = min(gemm.experts, math.ceil(gemm.tokens * gemm.routes_per_token))
         tiles = active * self.tiles(math.ceil(gemm.rows_per_expert), gemm.features) or 1
-        splits = min(2 * sm_count // tiles, ceil_div(gemm.depth // GROUP, LEAST_SPLIT_GROUPS))
-        if splits > 1 and (is_linear or gemm.is_gated):
-            yield Launch(self, gemm.operands, 0.8 * cost, splits)
+        if is_linear or gemm.is_gated:
+            if (splits := self._splits(tiles, gemm.depth // GROUP, sm_count)) > 1:
+                yield Launch(self, gemm.operands, 0.8 * cost, splits)
+        elif self.is_narrow and tiles < sm_count:  # down cannot split, so its tiles are halved
+            yield Launch(self, gemm.operands, 0.8 * cost, setting=2)
         yield Launch(self, gemm.operands, cost)
         is_e4m3 = gemm.operands.activations in _E4M3
         if is_linear and self.is_narrow and is_e4m3 and gemm.tokens <= MOST_QUANTIZED_TOKENS:
             # It saves a launch, but every tile quantizes the tokens again.
             yield Launch(self, gemm.operands, 1.1 * cost, quantizes=True)
+
+    def _splits(self, tiles: int, groups: int, sm_count: int) -> int:
+        """Narrow tiles need two programs an SM to fill the memory bus. Wide ones fill waves."""
+        most = ceil_div(groups, LEAST_SPLIT_GROUPS)
+        if self.is_narrow:
+            return min(2 * sm_count // tiles, most)
+
+        def duration(splits: int) -> float:
+            # To store a tile's sums and read them again moves as much as three groups do.
+            return ceil_div(tiles * splits, sm_count) * (groups / splits + 3 * (splits > 1))
+
+        return min(range(1, min(most, 1 + 4 * sm_count // tiles) + 1), key=duration, default=1)
 
     def constants(self, weight: Encoding) -> dict[str, object]:
         return {
@@ -59,6 +74,14 @@ class Tiling(Variant):
 
     def options(self) -> dict[str, int]:
         return {"num_warps": 4, "num_stages": 4 if self.is_narrow else 3}
+
+
+def tiling_of(launch: Launch) -> Tiling:
+    tiling = launch.variant
+    assert isinstance(tiling, Tiling)
+    if launch.setting == 1:
+        return tiling
+    return replace(tiling, tile_features=tiling.tile_features // launch.setting)
 
 
 def _tilings(kind: str, **takes: Any) -> Iterator[Tiling]:

@@ -1,4 +1,4 @@
-"""What the cost model picks for published models' layers. No kernel runs."""
+"""What the cost models pick for published models' layers. No kernel runs."""
 
 import json
 import math
@@ -11,7 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from blockfp8.backends.cutlass import Cutlass
-from blockfp8.backends.cutlass.variants import Builder, Narrow, builder_variants, own_variants
+from blockfp8.backends.cutlass.variants import Builder, Narrow, Own, builder_variants, own_variants
+from blockfp8.backends.triton.variants import VARIANTS, tiling_of
 from blockfp8.backends.variants import Gemm, Operands, Work
 from blockfp8.formats import mxfp8
 from blockfp8.formats.fp8 import E4M3_POW2
@@ -39,6 +40,8 @@ CARDS = {
     "RTX5090": Card(12, 170),
     "RTX5090-pow2": Card(12, 170, POW2),
 }
+TRITON_CARDS = {"A100": Card(8, 108), "L40S": Card(8, 142), "RTX4090": Card(8, 128)}
+each_card = pytest.mark.parametrize("card", CARDS | TRITON_CARDS, indirect=True)
 MODELS = {
     each["model"]: each for each in json.loads((ROOT / "tests/data/model_shapes.json").read_text())
 }
@@ -56,13 +59,16 @@ PREFILL_TOKENS = 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096, 6144, 8192
 @pytest.fixture(scope="module", params=CARDS)
 def card(request):
     assert not Cutlass().load()
+    card = (CARDS | TRITON_CARDS)[request.param]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(choice, "sm_count", lambda device: CARDS[request.param].sms)
-        yield CARDS[request.param]
+        patch.setattr(choice, "sm_count", lambda device: card.sms)
+        yield card
 
 
 def chooser(card, *shapes):
-    variants = [*own_variants(card.major), *builder_variants(card.major)]
+    variants = (
+        [*own_variants(card.major), *builder_variants(card.major)] if card.major > 8 else VARIANTS
+    )
     work = Work.EXPERTS if shapes[1:] else Work.LINEAR
     gemms = tuple(Gemm(card.operands, 0, *shape) for shape in shapes)
     return choice.Chooser(Cutlass(), None, gemms, [each for each in variants if each.work & work])
@@ -107,9 +113,10 @@ def layers_of_experts(card):
 
 def tile_of(launch):
     variant = launch.variant
-    if isinstance(variant, Builder):
-        return variant.tile_tokens, variant.tile_features
-    return variant.tiling(launch)[:2]
+    if isinstance(variant, Own):
+        return variant.tiling(launch)[:2]
+    variant = variant if isinstance(variant, Builder) else tiling_of(launch)
+    return variant.tile_tokens, variant.tile_features
 
 
 def blocks_of(launch, tokens, features):
@@ -125,6 +132,7 @@ def wave_efficiency(card, tokens, features, depth):
     return tokens * features * depth / (waves * card.sms * math.prod(tile_of(launch)) * block_depth)
 
 
+@each_card
 def test_waves_are_full_from_256_tokens_on(card):
     mean = geometric_mean(
         wave_efficiency(card, m, *shape) for shape in dense_shapes() for m in PREFILL_TOKENS
@@ -133,6 +141,7 @@ def test_waves_are_full_from_256_tokens_on(card):
     assert mean >= 0.9
 
 
+@each_card
 @given(
     features=st.integers(16, 4096).map(lambda n: 16 * n),
     depth=st.integers(1, 256).map(lambda n: 128 * n),
@@ -143,26 +152,31 @@ def test_one_token_keeps_three_quarters_of_the_sms_at_work(card, features, depth
             assert blocks_of(*dense(card, n, k).choose(1), 1, n) >= 0.75 * card.sms, (n, k)
 
 
+@each_card
 def test_so_does_one_token_in_a_layer_of_experts(card):
     """But for two of Qwen3's on sm120, where only eight blocks can share a gated tile."""
     short_of_it = {}
     for layer in layers_of_experts(card):
         for gemm, launch in zip(layer.gemms, layer.choose(1), strict=True):
-            active, columns = round(gemm.routes_per_token), gemm.features >> gemm.is_gated
+            active, columns = (
+                round(gemm.routes_per_token),
+                gemm.features >> (gemm.is_gated and card.major > 8),
+            )
             busy = active * blocks_of(launch, 1, columns)
             if active * gemm.features * gemm.depth > 4e6 and busy < 0.75 * card.sms:
                 short_of_it[gemm.features, gemm.depth] = busy
     assert short_of_it == ({(256, 2048): 64, (3072, 4096): 96} if card.major == 12 else {})
 
 
+@each_card
 @pytest.mark.parametrize("tokens", [1, 8, 9, 17, 32, 33, 64])
 def test_decode_reads_each_weight_once(card, tokens):
-    """On sm120, an expert that over 32 tokens choose may be read twice."""
+    """An expert is read twice if over 32 tokens choose it on sm120, or over 16 on Triton."""
     for shape in dense_shapes():
         assert tile_of(*dense(card, *shape).choose(tokens))[0] >= tokens, shape
     for layer in layers_of_experts(card):
         gemm, height = layer.gemms[0], min(tile_of(each)[0] for each in layer.choose(tokens))
-        assert height >= (tokens if card.major < 12 else min(tokens, 32)), gemm
+        assert height >= min(tokens, {8: 16, 12: 32}.get(card.major, 64)), gemm
         popularity = torch.rand(round(8 * gemm.experts / gemm.routes_per_token)) ** 2
         ids = popularity.expand(100 * tokens, -1).multinomial(8).view(100, -1)
         rows = torch.stack([each.bincount(minlength=len(popularity)) for each in ids])

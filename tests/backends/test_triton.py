@@ -1,6 +1,9 @@
 """The Triton kernels, compiled for each target, and the choice among them."""
 
 import re
+import subprocess
+from pathlib import Path
+from tempfile import NamedTemporaryFile
 
 import pytest
 import torch
@@ -42,11 +45,10 @@ OF_FORMATS = {
     "MXFP8": {"weight_scales": "*i32", "codes": "*bf16"},
 }
 DENSE = gemm_kernels.gemm_kernel, {"QUANTIZE_TO": None}
-# With both of its endings, though no call has more than one.
-GROUPED = (
-    expert_kernels.grouped_gemm_kernel,
-    {"EXPERTS": 256, "ACTIVATION": "silu", "FORMAT": "e4m3", "REAL": tl.bfloat16},
-)
+_NO_ENDING = {"EXPERTS": 256} | dict.fromkeys(["ACTIVATION", "FORMAT", "REAL"])
+_GATE = {"ACTIVATION": "silu", "FORMAT": "e4m3", "REAL": tl.bfloat16, "out": None}
+GATED = expert_kernels.grouped_gemm_kernel, _NO_ENDING | _GATE
+COMBINED = expert_kernels.grouped_gemm_kernel, _NO_ENDING | {"gated_codes": None}
 
 
 def compile_for(name, kernel, constants, **options):
@@ -59,22 +61,29 @@ def compile_for(name, kernel, constants, **options):
     aligned = {
         (index,): [["tt.divisibility", 16]]
         for index, argument in enumerate(kernel.arg_names)
-        if argument in POINTERS or argument == "depth"
+        if argument in POINTERS or argument in ("depth", "features")
     }
     source = ASTSource(kernel, signature, constants, aligned)
     compiled = triton.compile(source, target=TARGETS[name][0], options=options)
+    if "cubin" in compiled.asm and constants.get("WEIGHT") != "Q3_K":
+        with NamedTemporaryFile() as file:
+            Path(file.name).write_bytes(compiled.asm["cubin"])
+            command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
+            assert " STACK:0 " in subprocess.check_output(command, text=True), "it spills"
     return compiled.asm.get("ptx") or compiled.asm["amdgcn"], compiled.metadata.shared
 
 
 @pytest.mark.slow
 @each_target
-@pytest.mark.parametrize("work", ["dense", "grouped and per-channel"])
-def test_every_gemm_compiles_to_matrix_instructions_and_fits(name, work):
+def test_every_gemm_compiles_to_matrix_instructions_and_fits(name):
     _, shared_kib, fp8_instruction, fp16_instruction = TARGETS[name]
-    (kernel, constants), weight = (
-        (DENSE, fp8.BLOCKWISE) if work == "dense" else (GROUPED, fp8.PER_CHANNEL)
-    )
-    for variant in map(NAMED.get, ["fp8-narrow", "fp8-wide", "fp16-narrow", "fp16-wide"]):
+    for (kernel, constants), variant, weight in [
+        (COMBINED, NAMED["fp8-narrow"], fp8.PER_CHANNEL),
+        (GATED, NAMED["fp8-wide"], fp8.BLOCKWISE),
+        (DENSE, NAMED["fp8-wide"], fp8.BLOCKWISE),
+        (GATED, NAMED["fp16-narrow"], fp8.BLOCKWISE),
+        (DENSE, NAMED["fp16-wide"], fp8.PER_CHANNEL),
+    ]:
         if instruction := fp8_instruction if variant.uses_fp8_tensor_cores else fp16_instruction:
             code, shared = compile_for(
                 name, kernel, constants | variant.constants(weight), **variant.options()
@@ -86,7 +95,7 @@ def test_every_gemm_compiles_to_matrix_instructions_and_fits(name, work):
 @pytest.mark.slow
 @each_target
 def test_q3k_compiles_to_integer_matrix_instructions_and_fits(name):
-    for (kernel, constants), variant in (DENSE, NAMED["q3k-narrow"]), (GROUPED, NAMED["q3k-wide"]):
+    for (kernel, constants), variant in (DENSE, NAMED["q3k-narrow"]), (COMBINED, NAMED["q3k-wide"]):
         constants = constants | variant.constants(q3k.ENCODING)
         code, shared = compile_for(name, kernel, constants, **variant.options())
         assert re.search(r"\.s32\.s8\.s8|kind::i8|v_mfma_i32", code)

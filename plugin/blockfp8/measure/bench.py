@@ -11,7 +11,6 @@ import torch
 from blockfp8.backends.base import Backend
 from blockfp8.backends.variants import Gemm, Launch, Operands, Work
 from blockfp8.formats import ACTIVATIONS, ENCODINGS, Quantized, fp8
-from blockfp8.formats.base import Encoding
 from blockfp8.measure.ceiling import Ceiling
 from blockfp8.measure.timing import Call, Effort, Sampler, interleaved_medians, sampler
 from blockfp8.ops.choice import Chooser
@@ -32,10 +31,12 @@ class Formats(NamedTuple):
 
     @property
     def operands(self) -> Operands:
-        return Operands(ENCODINGS[self.weight], ACTIVATIONS[self.activations], torch.bfloat16)
+        """A checkpoint that asks for powers of two has them in its weights' scales too."""
+        format = ACTIVATIONS[self.activations]
+        return Operands(ENCODINGS[self.weight], format, torch.bfloat16, format is fp8.E4M3_POW2)
 
 
-USUAL_FORMATS = Formats()
+USUAL_FORMATS, POW2_FORMATS = Formats(), Formats(activations=fp8.E4M3_POW2.name)
 
 
 class BackendCandidates(NamedTuple):
@@ -108,11 +109,12 @@ def backends_taking(device: torch.device, work: Work, *operands: Operands) -> li
     return [b for b in backends_to_time(device) if all(takes(b, each) for each in operands)]
 
 
-def random_weight(shape: tuple[int, int], encoding: Encoding, device: torch.device) -> Quantized:
+def random_weight(shape: tuple[int, int], operands: Operands, device: torch.device) -> Quantized:
     """FP8 is rounded from normal values as a model's is, since a GPU's clock depends on them."""
-    format, block = encoding
+    format, block = operands.weight
     if format is fp8.FORMAT:
-        return fp8.quantize(torch.randn(shape, device=device) / shape[1] ** 0.5, block, pow2=False)
+        reals = torch.randn(shape, device=device) / shape[1] ** 0.5
+        return fp8.quantize(reals, block, operands.is_pow2)
     whole_blocks = shape[0], shape[1] + -shape[1] % format.columns
     return format.random(whole_blocks, block, shape[1] ** -0.5, device)
 

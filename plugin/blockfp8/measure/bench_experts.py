@@ -10,7 +10,7 @@ from torch import Tensor
 from blockfp8.backends.base import Backend, ExpertsCall, Packed, Routes
 from blockfp8.backends.pipeline import run_experts
 from blockfp8.backends.variants import Gemm, Operands, Work
-from blockfp8.formats.fp8 import BLOCKWISE, ceil_div
+from blockfp8.formats.fp8 import ceil_div
 from blockfp8.measure import vllm_peers
 from blockfp8.measure.bench import (
     USUAL_FORMATS,
@@ -46,13 +46,13 @@ class ExpertsWorkload(NamedTuple):
         # The experts that a call reads must have left the cache by their next turn.
         copies = range(ceil_div(effort.rotation_bytes, 3 * experts * hidden * width))
         shapes = (2 * width, hidden), (hidden, width)
-        ours = [random_weight(s, o.weight, device) for s, o in zip(shapes, operands, strict=True)]
+        ours = [random_weight(s, o, device) for s, o in zip(shapes, operands, strict=True)]
         expert_bytes = sum(Packed.of(weight).codes.nbytes for weight in ours)
         layers = {
             backend: [[_stack(backend.pack(weight), experts) for weight in ours] for _ in copies]
             for backend in backends_taking(device, Work.EXPERTS, *operands)
         }
-        gate_up, down = (random_weight(shape, BLOCKWISE, device) for shape in shapes)
+        gate_up, down = (random_weight(shape, USUAL_FORMATS.operands, device) for shape in shapes)
         # Each is prepared at its first use, which is where a failure is caught.
         others = {
             name: cache(lambda peer=peer: [peer(gate_up, down, experts) for _ in copies])

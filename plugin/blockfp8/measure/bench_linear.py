@@ -10,9 +10,10 @@ from torch.nn.functional import linear, pad
 
 from blockfp8.backends.base import Backend, Packed
 from blockfp8.backends.variants import Gemm, Operands, Work
-from blockfp8.formats import fp8
+from blockfp8.formats import fp8, mxfp8
 from blockfp8.formats.fp8 import WEIGHT_BLOCK, quantize
 from blockfp8.measure.bench import (
+    POW2_FORMATS,
     USUAL_FORMATS,
     BackendCandidates,
     Formats,
@@ -40,6 +41,7 @@ class LinearWorkload(NamedTuple):
     def name(self) -> str:
         format = self.formats.operands.weight.format
         kind = "Linear" if format is fp8.FORMAT else f"{format.name} linear"
+        kind += " in powers of two" * self.formats.operands.is_pow2
         return f"{kind}, N={self.features}, K={self.depth}"
 
     def problems(self, device: torch.device, effort: Effort) -> Iterator[Problem]:
@@ -47,7 +49,7 @@ class LinearWorkload(NamedTuple):
         operands = formats.operands
         theirs = quantize(torch.randn(features, depth, device=device), WEIGHT_BLOCK, pow2=False)
         others = {name: peer.on(theirs, effort) for name, peer in peers.items()}
-        weight = random_weight(padded or (features, depth), operands.weight, device)
+        weight = random_weight(padded or (features, depth), operands, device)
         packed = {b: b.pack(weight) for b in backends_taking(device, Work.LINEAR, operands)}
         copies = {b: rotation(each, effort) for b, each in packed.items()}
         format = operands.weight.format
@@ -112,7 +114,7 @@ def linear_candidates(
     gemm = Gemm.of(operands, weights[0].codes.shape)
     launches = launches_to_time(backend, x.device, Work.LINEAR, [gemm], len(x))
     # Only FP8 activations can be quantized beforehand on every backend.
-    is_timed_alone = operands.activations is fp8.E4M3
+    is_timed_alone = operands.activations in (fp8.E4M3, fp8.E4M3_POW2)
 
     def calls(variant: str, is_alone: bool = is_timed_alone) -> list[Call]:
         given = backend.quantize(x, operands.activations) if is_alone else x
@@ -141,5 +143,10 @@ WORKLOADS = {
     "cuda": [
         LinearWorkload(*shape, _GPU_TOKENS, LINEAR_PEERS["cuda"])
         for shape in _DEEPSEEK_V3 + _QWEN3_8B
+    ]
+    # The formats that Blackwell's tensor cores scale by themselves.
+    + [
+        LinearWorkload(24576, 7168, (1, 16, 64, 2048), LINEAR_PEERS["cuda"], formats)
+        for formats in (POW2_FORMATS, Formats(mxfp8.ENCODING.name, mxfp8.ACTIVATIONS.name))
     ],
 }

@@ -73,7 +73,9 @@ class Tiling(Variant):
         }
 
     def options(self) -> dict[str, int]:
-        return {"num_warps": 4, "num_stages": 4 if self.is_narrow else 3}
+        # With four warps, a wide tile has no registers left in which to decode.
+        warps = 4 if self.is_narrow or self.uses_fp8_tensor_cores else 8
+        return {"num_warps": warps, "num_stages": 4 if self.is_narrow else 3}
 
 
 def tiling_of(launch: Launch) -> Tiling:

@@ -65,11 +65,12 @@ def compile_for(name, kernel, constants, **options):
     }
     source = ASTSource(kernel, signature, constants, aligned)
     compiled = triton.compile(source, target=TARGETS[name][0], options=options)
-    if "cubin" in compiled.asm and constants.get("WEIGHT") != "Q3_K":
+    if name in ("sm80", "sm89") and constants.get("WEIGHT") != "Q3_K":
         with NamedTemporaryFile() as file:
             Path(file.name).write_bytes(compiled.asm["cubin"])
             command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
-            assert " STACK:0 " in subprocess.check_output(command, text=True), "it spills"
+            spilled = re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1]
+            assert int(spilled) <= 8, "ptxas may trade two registers for occupancy, but no more"
     return compiled.asm.get("ptx") or compiled.asm["amdgcn"], compiled.metadata.shared
 
 

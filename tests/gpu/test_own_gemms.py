@@ -26,7 +26,7 @@ WIDEST = "wide-128x128" if MAJOR == 12 else "wide-128x256"
 
 
 def each_variant(work):
-    variants = [variant for variant in own_variants(MAJOR) if variant.work is work]
+    variants = [variant for variant in own_variants(max(MAJOR, 9)) if variant.work is work]
     variants = [each for each in variants if each.scaling is not Scaling.MX]  # see test_mxfp8.py
     return pytest.mark.parametrize("variant", variants, ids=lambda each: f"cutlass-{each.name}")
 

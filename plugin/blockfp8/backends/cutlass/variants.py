@@ -61,7 +61,7 @@ class Narrow(Own):
 
     def launches(self, gemm: Gemm, sm_count: int) -> Iterator[Launch]:
         may_read_twice = self.tile_tokens < gemm.tokens <= MOST_DECODE_TOKENS
-        if gemm.experts > MOST_EXPERTS or (may_read_twice and self.work is Work.LINEAR):
+        if gemm.experts > MOST_EXPERTS:
             return
         most_splits = max(1, min(PORTABLE_CLUSTER, gemm.depth // GROUP // 2))
         # A gated tile cannot be narrower, so one token needs a GPC's worth of blocks for each.
@@ -83,7 +83,7 @@ class Narrow(Own):
             )
             cost = cycles(gemm, tile, rates, sm_count)
             if may_read_twice:
-                # An expert with more tokens than a tile holds would be read more than once.
+                # A weight with more tokens than a tile holds would be read more than once.
                 cost *= 1.65 * rows_of_tiles(gemm, self.tile_tokens)
             quantizes = gemm.is_gated and gemm.tokens <= MOST_QUANTIZED_GATED
             yield Launch(self, gemm.operands, cost, splits, quantizes, divisor)

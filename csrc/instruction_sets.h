@@ -1,10 +1,13 @@
-// Which of x86's wider instructions the cpu backend and the host platform may use here.
+// Which wider instructions the cpu backend and the host platform may use here.
 #pragma once
 
 #include <cstdlib>
 #include <string_view>
 
-#ifdef __x86_64__
+#ifdef __aarch64__
+#include <sys/auxv.h>
+#endif
+
 namespace blockfp8 {
 
 // Like torch's own kernels, ours obey ATEN_CPU_CAPABILITY.
@@ -13,6 +16,11 @@ inline bool is_held_to(std::string_view capability) {
   return named != nullptr && named == capability;
 }
 
+#ifdef __aarch64__
+inline bool uses_neon_dot_products() { return getauxval(AT_HWCAP) & HWCAP_ASIMDDP; }
+#endif
+
+#ifdef __x86_64__
 // Every CPU with AVX2 and FMA has F16C, which older compilers cannot ask for.
 inline bool uses_avx2() {
   static const bool uses =
@@ -32,6 +40,6 @@ inline bool uses_avx512_bf16() {
   return uses_avx512_vnni() && __builtin_cpu_supports("avx512bf16") &&
          __builtin_cpu_supports("avx512vbmi");
 }
+#endif
 
 }  // namespace blockfp8
-#endif

@@ -34,7 +34,7 @@ def each_variant_for(work, activations=fp8.E4M3, on_gpus_only=False):
             for b, d in _TARGETS
             for v in b.variants(d)
             if v.work & work and activations in v.activations
-            if b.needs_startup_check(d) or not on_gpus_only
+            if (d.type == "cuda" and b.needs_startup_check(d)) or not on_gpus_only
             if on_gpus_only or not v.needs_pow2  # tests/gpu has weights for those
         ],
     )

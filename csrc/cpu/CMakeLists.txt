@@ -4,8 +4,16 @@ if(is_x86)
   target_sources(cpu_kernels PRIVATE avx2.cpp avx512_fp32.cpp avx512_bf16.cpp)
   set_source_files_properties(avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
   set_source_files_properties(avx512_fp32.cpp PROPERTIES COMPILE_OPTIONS "${avx512};-mavx512vnni")
-  set_source_files_properties(avx512_bf16.cpp PROPERTIES COMPILE_OPTIONS
-    "${avx512};-mavx512vnni;-mavx512vbmi;-mavx512bf16")
+  set(bf16 ${avx512} -mavx512vnni -mavx512vbmi -mavx512bf16)
+  set_source_files_properties(avx512_bf16.cpp PROPERTIES COMPILE_OPTIONS "${bf16}")
+  if(CMAKE_CXX_COMPILER_VERSION VERSION_GREATER_EQUAL 11) # the first GCC that has AMX
+    target_sources(cpu_kernels PRIVATE amx.cpp amx_permission.cpp)
+    set_source_files_properties(amx.cpp PROPERTIES COMPILE_OPTIONS "${bf16};-mamx-tile;-mamx-bf16")
+    target_compile_definitions(cpu_kernels PUBLIC BLOCKFP8_AMX)
+  endif()
+elseif(CMAKE_SYSTEM_PROCESSOR STREQUAL aarch64)
+  target_sources(cpu_kernels PRIVATE neon.cpp)
+  set_source_files_properties(neon.cpp PROPERTIES COMPILE_OPTIONS -march=armv8.2-a+dotprod)
 endif()
 target_include_directories(cpu_kernels SYSTEM PUBLIC ${TORCH_DIR}/include)
 # Lets the compiler vectorise selects. No result changes: only floating-point traps are given up.

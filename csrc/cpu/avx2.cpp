@@ -9,6 +9,7 @@ struct Avx2 {
   using Sums = __m256;
   using Decoded = __m128i;  // eight float16
   using Operand = float;
+  using MatrixUnit = NoMatrixUnit;
   static constexpr int kLanes = 8;
   static constexpr bool kDecodesInRegisters = false;
   static constexpr int kSteps = 2;
@@ -35,6 +36,17 @@ struct Avx2 {
   }
 
   using Words = uint32_t __attribute__((vector_size(32)));
+
+  static int16_t largest(Words halves) {
+    const __m128i half = _mm_max_epi16(_mm256_castsi256_si128(__m256i(halves)),
+                                       _mm256_extracti128_si256(__m256i(halves), 1));
+    return ~_mm_cvtsi128_si32(_mm_minpos_epu16(~half));
+  }
+
+  static Words narrow(Words first, Words second) {
+    return Words(
+        _mm256_permute4x64_epi64(_mm256_packus_epi16(__m256i(first), __m256i(second)), 0b11011000));
+  }
 
   static Words multiplier(Words scales) { return (scales & 0xffff) | scales << 16; }
 

@@ -20,6 +20,12 @@ struct Variant {
 const std::vector<Variant>& supported_variants() {
   static const auto variants = [] {
     std::vector<Variant> found;
+#ifdef __aarch64__
+    if (uses_neon_dot_products()) found.push_back({"neon", &kNeon});
+#endif
+#ifdef BLOCKFP8_AMX
+    if (uses_avx512_bf16() && request_amx()) found.push_back({"amx", &kAmx});
+#endif
 #ifdef __x86_64__
     if (uses_avx512_bf16()) found.push_back({"avx512", &kAvx512Bf16});
     if (uses_avx512_vnni()) found.push_back({"avx512-fp32", &kAvx512Fp32});

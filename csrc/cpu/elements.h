@@ -3,6 +3,7 @@
 
 #include <torch/headeronly/util/Half.h>
 
+#include <algorithm>
 #include <cmath>
 
 #include "cpu/kernels.h"
@@ -66,11 +67,11 @@ void read_columns(const Input& input, int64_t token, int64_t first, float (&valu
   }
 }
 
-template <int kCount>
-int32_t amax_bits(const float (&values)[kCount]) {
+template <class Element>
+int32_t amax_bits(const Element* reals, int64_t count) {
   int32_t amax = 0;
-  _Pragma("GCC unroll 4") for (const float value : values) {
-    amax = magnitude_bits(value) > amax ? magnitude_bits(value) : amax;
+  _Pragma("GCC unroll 4") for (int64_t i = 0; i < count; ++i) {
+    amax = std::max(amax, magnitude_bits(float(reals[i])));
   }
   return amax;
 }
@@ -78,17 +79,24 @@ int32_t amax_bits(const float (&values)[kCount]) {
 constexpr int32_t kNanCode = 0x7f;
 constexpr int32_t kSmallestNormalExponent = 127 - 6;  // as float32 biases it
 
-// Rounds to the nearest e4m3 code, ties to even, saturating at 448.
+// The low 16 bits are the nearest e4m3 code, ties to even, for a magnitude under 464.
+template <class Ints, class Floats>
+Ints round_magnitude(Floats magnitude) {
+  constexpr int32_t kLeast = kSmallestNormalExponent << 23;
+  const Ints own = bit_cast<Ints>(magnitude) & 0x7f800000, least = kLeast - Ints{};
+  const Ints binade = own > least ? own : least;
+  // Added to 2^20 times its binade, a value keeps three fraction bits: the adder does the rounding.
+  // The anchor's own lowest bits hold the code's exponent.
+  const Ints anchor = binade + (binade >> 20) + ((20 << 23) - (kLeast >> 20));
+  return bit_cast<Ints>(magnitude + bit_cast<Floats>(anchor));
+}
+
+// It saturates at 448.
 inline uint8_t encode(float value) {
   const float unclamped = std::fabs(value);
-  const float magnitude = unclamped > kMaxValue ? kMaxValue : unclamped;
-  const int32_t own_exponent = bit_cast<int32_t>(magnitude) >> 23;
-  const int32_t exponent =
-      own_exponent < kSmallestNormalExponent ? kSmallestNormalExponent : own_exponent;
-  // Added to 2^20 times its binade, a value keeps three fraction bits: the adder does the rounding.
-  const uint32_t anchor = static_cast<uint32_t>(exponent + 20) << 23;
-  const int32_t steps = bit_cast<uint32_t>(magnitude + bit_cast<float>(anchor)) - anchor;
-  const int32_t code = value != value ? kNanCode : (exponent - kSmallestNormalExponent) * 8 + steps;
+  const uint32_t code =
+      value != value ? kNanCode
+                     : round_magnitude<int32_t>(unclamped < kMaxValue ? unclamped : kMaxValue);
   return code | (bit_cast<uint32_t>(value) >> 24 & 0x80);
 }
 

@@ -15,6 +15,7 @@
 //   kTileTokens, tile_strips(tokens)   the tallest register tile, and the width for each height
 //   kDecodesInRegisters    whether a single token skips L1. With narrow vectors that is slower:
 //                          the long chains of dependent instructions fill the scheduler
+//   MatrixUnit             which multiplies decoded blocks in place of those tiles, or NoMatrixUnit
 #pragma once
 
 #include <type_traits>
@@ -38,6 +39,8 @@ void with_constant(int64_t count, Visit visit) {
   if (count == kMost) return visit(std::integral_constant<int, kMost>{});
   if constexpr (kMost > 1) with_constant<kMost - 1>(count, visit);
 }
+
+struct NoMatrixUnit {};
 
 // One block's codes.
 struct Codes {
@@ -226,6 +229,7 @@ class Gemm {
                                                 int64_t expert, int64_t panel) {
     const int64_t tokens = range.end - range.begin;
     Block block;
+    [[maybe_unused]] typename Isa::MatrixUnit unit;
     alignas(kCacheLine) Totals totals[kMaxTaskTokens];
     memset(totals, 0, tokens * sizeof(totals[0]));
 
@@ -242,12 +246,17 @@ class Gemm {
         }
       }
       decode_block(block);
-      for (int64_t token = 0, height; token < tokens; token += height) {
-        height = tile_height(tokens - token);
-        with_constant<Isa::kTileTokens>(height, [&](auto kTokens) {
-          multiply_tokens<kTokens>(block, operands + token * kGroup, p.scales + first + token,
-                                   totals + token);
-        });
+      if constexpr (std::is_same_v<decltype(unit), NoMatrixUnit>) {
+        for (int64_t token = 0, height; token < tokens; token += height) {
+          height = tile_height(tokens - token);
+          with_constant<Isa::kTileTokens>(height, [&](auto kTokens) {
+            multiply_tokens<kTokens>(block, operands + token * kGroup, p.scales + first + token,
+                                     totals + token);
+          });
+        }
+      } else {
+        for_each_pair<kGroup>(block.codes, 0, 1, [](int) {});  // only to fetch the next block
+        unit.template multiply<kSpan>(block, operands, p.scales + first, tokens, totals);
       }
     }
 
@@ -256,13 +265,13 @@ class Gemm {
 
  public:
   static constexpr Kernels kKernels{sizeof(Operand),
-                                    quantize,
+                                    quantize<Isa>,
                                     decode_activations,
                                     copy_activations<false>,
                                     copy_activations<true>,
                                     multiply,
                                     Gemm<Isa, kMxGroup>::multiply,
-                                    kTileKernels,
+                                    kTileKernels<Isa>,
                                     Q3kGemm<Isa>::kKernels};
 };
 

@@ -14,6 +14,9 @@ constexpr int kCacheLine = 64;
 // The most tokens in one `multiply`: a group of them and their sums then stay in a 256 KB L2.
 constexpr int kMaxTaskTokens = 264;
 
+// A matrix unit reads whole tiles, and so up to this many rows past the last of the operands.
+constexpr int kOperandPadding = 31;
+
 enum class Dtype { kBFloat16, kFloat16, kFloat32 };
 
 // A layer's input. Its columns come after `lead` zeros, and zeros follow as far as they are read.
@@ -104,6 +107,9 @@ struct Kernels {
   Q3kKernels q3k;
 };
 
-extern const Kernels kPortable, kAvx2, kAvx512Fp32, kAvx512Bf16;
+extern const Kernels kPortable, kAvx2, kAvx512Fp32, kAvx512Bf16, kAmx, kNeon;
+
+// Whether kAmx may run.
+bool request_amx();
 
 }  // namespace blockfp8::cpu

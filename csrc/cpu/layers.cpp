@@ -69,7 +69,12 @@ template <class Fill, class Input>
 void multiply_fp8(const Kernels& kernels, Fill fill, const Input& input, const Slots& slots,
                   const E4m3Weight& weight, void* out, Dtype dtype) {
   const int64_t count = slots.first.back();
-  const auto operands = uninitialized<char>(count * weight.depth() * kernels.operand_bytes);
+  // Rows that straddle cache lines would halve a matrix unit's rate of loading.
+  struct alignas(kCacheLine) Line {
+    char bytes[kCacheLine];
+  };
+  const int64_t rows = count * weight.groups + kOperandPadding;
+  const auto operands = uninitialized<Line>(rows * kGroup * kernels.operand_bytes / kCacheLine);
   const auto scales = uninitialized<float>(count * weight.groups);
   const GemmProblem problem{count, operands.get(), scales.get(), weight, out, dtype};
   for_token_ranges(count, weight.groups,

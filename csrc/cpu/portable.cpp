@@ -18,6 +18,7 @@ struct Portable {
   using Decoded = uint16_t __attribute__((vector_size(8)));  // four bfloat16
   using Words = uint32_t __attribute__((vector_size(16)));
   using Operand = float;
+  using MatrixUnit = NoMatrixUnit;
   static constexpr int kLanes = 4;
   static constexpr bool kDecodesInRegisters = false;
   static constexpr int kSteps = 2;
@@ -40,10 +41,24 @@ struct Portable {
     return sums + weights * activation;
   }
 
+  using Halves = int16_t __attribute__((vector_size(16)));
+
+  static int16_t largest(Words halves) {
+    int16_t most = 0;
+    for (int i = 0; i < 2 * kLanes; ++i) most = std::max(most, Halves(halves)[i]);
+    return most;
+  }
+
+  static Words narrow(Words first, Words second) {
+    using Bytes = uint8_t __attribute__((vector_size(16)));
+    return Words(
+        __builtin_shuffle(Bytes(first), Bytes(second),
+                          Bytes{0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30}));
+  }
+
   static Words multiplier(Words scales) { return scales; }
 
   static Words scaled_dot(const Words* quants, const q3k::Run& run, Words multiplier) {
-    using Halves = int16_t __attribute__((vector_size(16)));
     using Ints = int32_t __attribute__((vector_size(16)));
     Halves sums = Halves(run.offset - Words{});
     BLOCKFP8_UNROLL for (int i = 0; i < q3k::kRunWords; ++i) {

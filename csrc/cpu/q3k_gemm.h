@@ -34,7 +34,7 @@ class Q3kGemm {
                              q3k::Operand& operand) {
     alignas(kCacheLine) float values[kGroupColumns];
     read_columns<Element>(input, token, group * kGroupColumns - input.lead, values);
-    const float amax = bit_cast<float>(amax_bits(values));
+    const float amax = bit_cast<float>(amax_bits(values, kGroupColumns));
     const float scale = operand.scale = (amax < kMinAmax ? kMinAmax : amax) / 127;
 
     // Adding 1.5 * 2^23 rounds to even, and leaves the integer in the low bits. It is also defined

@@ -169,7 +169,7 @@ Fit best_fit(const Runs (&block)[kVectors]) {
 __attribute__((flatten)) Squares BLOCKFP8_ENCODE_Q3K_BLOCK(const float (&values)[kBlock],
                                                            uint8_t* bytes) {
   memset(bytes, 0, kBlockBytes);
-  if (amax_bits(values) > magnitude_bits(kLargest)) return {NAN, NAN};
+  if (amax_bits(values, kBlock) > magnitude_bits(kLargest)) return {NAN, NAN};
   Runs block[kVectors];
   arrange(values, block);
   const Fit fit = best_fit(block);

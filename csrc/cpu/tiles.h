@@ -3,7 +3,7 @@
 
 #include <cfloat>
 
-#include "cpu/elements.h"
+#include "cpu/runs.h"
 
 namespace blockfp8::cpu {
 namespace {
@@ -19,20 +19,19 @@ void for_each_row(const Tile& tile, Visit visit) {
   });
 }
 
+template <class Isa>
 __attribute__((flatten)) int32_t tile_amax(const Tile& tile) {
   int32_t amax = 0;
   for_each_row(tile, [&](const auto* reals, const uint8_t*, int64_t columns) {
-    for (int64_t i = 0; i < columns; ++i) {
-      const int32_t bits = magnitude_bits(float(reals[i]));
-      amax = bits > amax ? bits : amax;
-    }
+    amax = std::max(amax, Runs<Isa>::amax(reals, columns));
   });
   return amax;
 }
 
+template <class Isa>
 __attribute__((flatten)) void encode_tile(const Tile& tile, float scale) {
-  for_each_row(tile, [=](const auto* __restrict reals, uint8_t* __restrict codes, int64_t columns) {
-    for (int64_t i = 0; i < columns; ++i) codes[i] = encode(float(reals[i]) / scale);
+  for_each_row(tile, [=](const auto* reals, uint8_t* codes, int64_t columns) {
+    Runs<Isa>::encode(reals, columns, scale, codes);
   });
 }
 
@@ -71,7 +70,8 @@ __attribute__((flatten)) Squares tile_squares(const Tile& tile, float scale) {
   return sums;
 }
 
-constexpr TileKernels kTileKernels{tile_amax, encode_tile, decode_tile, tile_squares};
+template <class Isa>
+constexpr TileKernels kTileKernels{tile_amax<Isa>, encode_tile<Isa>, decode_tile, tile_squares};
 
 }  // namespace
 }  // namespace blockfp8::cpu

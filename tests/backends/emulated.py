@@ -1,4 +1,4 @@
-"""The cpu backend on emulated AVX-512. Its library takes the real one's place in a subprocess."""
+"""The cpu backend on emulated AVX-512 and AMX. It takes the real one's place in a subprocess."""
 
 import torch
 

@@ -21,6 +21,8 @@ NAMES = [variant.name for variant in Cpu().variants(CPU)]
 def test_variants_follow_the_processors_flags():
     flags = set(Path("/proc/cpuinfo").read_text().split())
     needs = {
+        "neon": {"asimddp"},
+        "amx": {"amx_bf16", "avx512_bf16"},
         "avx512": {"avx512_bf16", "avx512vbmi", "avx512_vnni"},
         "avx512-fp32": {"avx512_vnni"},
         "avx2": {"avx2", "fma"},
@@ -31,9 +33,9 @@ def test_variants_follow_the_processors_flags():
 
 @pytest.mark.slow
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="built on x86 only")
-def test_avx512_passes_on_emulated_instructions():
-    verdicts = list(check_isolated(EmulatedAvx512(), CPU, "all", ["avx512", "avx512-fp32"]))
-    assert [verdict.fault for verdict in verdicts] == [None, None]
+def test_amx_and_avx512_pass_on_emulated_instructions():
+    verdicts = list(check_isolated(EmulatedAvx512(), CPU, "all", ["amx", "avx512", "avx512-fp32"]))
+    assert [verdict.fault for verdict in verdicts] == [None, None, None]
     assert all("every code decodes exactly" in verdict.errors for verdict in verdicts)
 
 

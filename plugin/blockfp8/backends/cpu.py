@@ -27,6 +27,10 @@ class Cpu(Backend):
     def load(self) -> str | None:
         return load_library("cpu")
 
+    def needs_startup_check(self, device: torch.device) -> bool:
+        """AMX has been tested only on stand-ins for its instructions."""
+        return self.is_for(device) and not self.load() and "amx" in _OPS.cpu_variants()
+
     def variants(self, device: torch.device) -> list[Variant]:
         work = Work.LINEAR | Work.EXPERTS
         return [Variant(name=name, work=work) for name in _OPS.cpu_variants()]

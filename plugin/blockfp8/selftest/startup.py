@@ -1,4 +1,4 @@
-"""The start-up check: each GPU kernel proves itself on this card before it is first used."""
+"""The start-up check: each GPU or AMX kernel proves itself here before it is first used."""
 
 import hashlib
 import json
@@ -102,7 +102,7 @@ def cache_folder(backend: Backend, device: torch.device) -> Path:
     )
     package = Path(__file__).parents[1]
     sources = [file for part in ("backends", "selftest") for file in (package / part).rglob("*.py")]
-    for file in [*sorted(sources), library_path("cuda")]:
+    for file in [*sorted(sources), library_path(device.type)]:
         key.update(file.read_bytes() if file else b"")
     cache_home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
     return cache_home / "blockfp8" / f"{backend.name}-{key.hexdigest()[:16]}"

@@ -3,8 +3,11 @@
 
 #include <torch/headeronly/util/Half.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <cstring>
+
+#include "amx.h"
 
 typedef float __m512 __attribute__((vector_size(64)));
 typedef uint8_t __m512i __attribute__((vector_size(64)));
@@ -63,6 +66,18 @@ inline __m512i _mm512_madd_epi16(__m512i a, __m512i b) {
   SixteenWords words = {};
   for (int i = 0; i < 32; ++i) words[i / 2] += int16_t(__m512bh(a)[i]) * int16_t(__m512bh(b)[i]);
   return __m512i(words);
+}
+
+inline __m512i _mm512_packus_epi16(__m512i a, __m512i b) {
+  return each_byte([&](int i) {
+    return std::clamp<int16_t>(__m512bh(i % 16 < 8 ? a : b)[i / 16 * 8 + i % 8], 0, 255);
+  });
+}
+
+inline int _mm512_reduce_max_epi32(__m512i a) {
+  int largest = INT32_MIN;
+  for (int i = 0; i < 16; ++i) largest = std::max<int>(largest, SixteenWords(a)[i]);
+  return largest;
 }
 
 inline __m512 _mm512_cvtph_ps(__m256i halves) {

@@ -61,6 +61,14 @@ def test_experts_of_one_rank_among_several(size, tokens, splits):
     oracle.assert_experts_close(got, want(weights, x, owners[ids.cpu()], routing))
 
 
+def test_triton_gives_nan_for_an_id_beyond_the_expert_map():
+    x, ids, routing = batch(3, 128, 2, 3, BF16, GPU)
+    ids[1, 0] = 4
+    routes = Routes(ids.int(), 3, torch.tensor([2, 1, 0, -1]).int().to(GPU))
+    got = run(call_of("narrow", stacks(3, 128, 128, GPU), x, routes, routing))
+    assert got.isnan().all(dim=1).tolist() == [False, True, False]
+
+
 @each_size
 def test_masked_rows(size):
     counts, weights = torch.tensor([21, 0, 3]), stacks(3, 128, 128, GPU)

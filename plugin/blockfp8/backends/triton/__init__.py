@@ -82,6 +82,7 @@ class Triton(Backend):
         gated_tiles = first.grouped_token_tiles(count, experts) * (call.down.depth // GROUP)
         arrivals = _counters(call.out, max(gated_tiles, second.tiles(1, call.out.shape[1])))
 
+        all_experts = experts if routes.expert_map is None else len(routes.expert_map)
         sorting: tuple[Tensor | None, ...] = 5 * (None,)
         if not routes.is_masked:
             ids, order, counts = (_counters(arrivals, n) for n in (count, count, 2 * experts))
@@ -92,7 +93,7 @@ class Triton(Backend):
             x, programs, quantizing = _plan_quantizer(x, format, 0)
         with torch.cuda.device_of(arrivals):
             expert_kernels.route_kernel[(1 + programs,)](
-                *(arrivals, len(arrivals), *sorting, count, experts, *quantizing),
+                *(arrivals, len(arrivals), *sorting, count, experts, all_experts, *quantizing),
                 FORMAT=format.name,
                 EXPERTS=triton.next_power_of_2(experts),
             )

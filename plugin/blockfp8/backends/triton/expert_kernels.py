@@ -34,6 +34,7 @@ def sort_routes(
     counts: tl.tensor,
     routes: tl.tensor,
     experts: tl.tensor,
+    all_experts: tl.tensor,
     EXPERTS: tl.constexpr,
 ) -> None:
     """A counting sort, in one program. `counts` has room for a cursor for each expert after them.
@@ -47,7 +48,9 @@ def sort_routes(
         route = first + tl.arange(0, SORT_TILE)
         chosen = tl.load(ids + route, mask=route < routes, other=-1)
         if expert_map is not None:
-            chosen = tl.load(expert_map + chosen, mask=chosen >= 0, other=chosen)
+            chosen = tl.load(
+                expert_map + chosen, mask=(chosen >= 0) & (chosen < all_experts), other=chosen
+            )
         tl.store(local_ids + route, chosen, mask=route < routes)
         tl.atomic_add(counts + chosen, 1, (chosen >= 0) & (chosen < experts), "relaxed", "cta")
     tl.debug_barrier()
@@ -62,7 +65,17 @@ def sort_routes(
         tl.store(sorted_routes + slot, route, mask=is_here)
 
 
-@triton.jit(do_not_specialize=["arrival_count", "ids", "routes", "experts", "tokens", "pitch"])
+@triton.jit(
+    do_not_specialize=[
+        "arrival_count",
+        "ids",
+        "routes",
+        "experts",
+        "all_experts",
+        "tokens",
+        "pitch",
+    ]
+)
 def route_kernel(
     arrivals: tl.tensor,
     arrival_count: int,
@@ -73,6 +86,7 @@ def route_kernel(
     counts: tl.tensor,
     routes: int,
     experts: int,
+    all_experts: int,
     x: tl.tensor,
     codes: tl.tensor,
     scales: tl.tensor,
@@ -91,7 +105,17 @@ def route_kernel(
     program = tl.program_id(0).to(tl.int64) - 1
     if program < 0:
         if ids is not None:
-            sort_routes(ids, expert_map, local_ids, sorted_routes, counts, routes, experts, EXPERTS)
+            sort_routes(
+                ids,
+                expert_map,
+                local_ids,
+                sorted_routes,
+                counts,
+                routes,
+                experts,
+                all_experts,
+                EXPERTS,
+            )
     elif x is not None:
         quantize_group(
             program,

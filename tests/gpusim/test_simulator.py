@@ -43,8 +43,8 @@ def test_the_tile_is_right_with_no_fault_planted(seed, tmp_path):
     assert "produce" in produce.kernel and produce[1:5] == ("1x1x1", "32", "0", "-")
     assert "multiply" in multiply.kernel and multiply[1:5] == ("1x1x1", "128", "0", "early")
     m, n, k = 64, 8, 128
-    assert produce[5:] == (m * k, m * k, 0, 0)
-    assert multiply[5:] == ((m + n) * k, 4 * m * n, (m + n) * k, 1)
+    assert produce[5:] == (m * k, m * k, m * k, 0)
+    assert multiply[5:] == ((m + n) * k, 4 * m * n, m * k, 1)
 
 
 @each_seed

@@ -34,6 +34,7 @@ def test_any_shape(backend, device, experts, hidden, width, tokens, top_k, activ
         {"activation": activation, "pow2": pow2},
     )
     inputs = batch(tokens, hidden, top_k, experts, finest_dtype(backend), device)
+    inputs[0] *= 300 / hidden  # else a narrow layer's results would be subnormal in float16
     y = blockfp8.Experts(*weights, backend.name, **options)(*inputs)
     assert y.is_contiguous()
     oracle.assert_experts_close(y, want(weights, *inputs, **options))

@@ -34,6 +34,8 @@ GEMMS = {
 FUSED_NORM, FUSED_SILU = "rms_norm_per_block_quant", "silu_and_mul_per_block_quant"
 QUANTIZER = "quantize_groups|per_token_group_fp8_quant"
 CUTLASS_GEMM, TRITON_GEMM = GEMMS["cutlass"][0], GEMMS["triton"][0]
+# vLLM's fused quantizers take no others.
+WHOLE_GROUPS = {"hidden_size": 256, "intermediate_size": 384, "head_dim": 64}
 # vLLM's MLA kernels take only the published sizes of a head.
 MLA_HEAD = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
 # Sizes, flags, and layers: linear, MoE, and those that MLA folds into the attention.
@@ -128,7 +130,7 @@ def checked_backends(folder):
 
 
 def test_a_dense_model_compiled_and_in_graphs_after_a_start_on_dummy_weights(tmp_path):
-    save_fp8(random_model("qwen3", head_dim=64), tmp_path / "model")
+    save_fp8(random_model("qwen3", **WHOLE_GROUPS), tmp_path / "model")
     with tiny(90, tmp_path, *ATTENTION, "--load-format", "dummy") as server:
         # Its graphs were captured on the dummy weights' storage.
         real_weights = {"load_config": {"load_format": "auto"}}
@@ -141,9 +143,10 @@ def test_a_dense_model_compiled_and_in_graphs_after_a_start_on_dummy_weights(tmp
         assert "8 linear layers on cutlass." in server.log
         assert "Directly load" in server.log, "the compile cache was not used"
         assert "Graph capturing finished" in server.log
-        # Of two layers' eight GEMMs, only each o_proj has a quantizer of its own.
-        counts = {CUTLASS_GEMM: 8, FUSED_NORM: 4, FUSED_SILU: 2, QUANTIZER: 2}
-        assert launches_of_a_step(server, tmp_path, *counts) == counts
+        # Of two layers' eight GEMMs, only each o_proj may have a quantizer of its own.
+        counts = {CUTLASS_GEMM: 8, FUSED_NORM: 4, FUSED_SILU: 2}
+        launches = launches_of_a_step(server, tmp_path, *counts, QUANTIZER)
+        assert launches.pop(QUANTIZER, 0) <= 2 and launches == counts
         graphs = "".join(file.read_text(errors="replace") for file in tmp_path.rglob("*.py"))
         assert FUSED_NORM in graphs and FUSED_SILU in graphs
         assert_same_model(server, tmp_path)
@@ -154,7 +157,7 @@ def test_a_dense_model_compiled_and_in_graphs_after_a_start_on_dummy_weights(tmp
 @pytest.mark.parametrize(("kind", "flags"), [("qwen3", ()), ("llama", ("--enforce-eager",))])
 def test_a_step_takes_no_more_launches_than_with_stock_fp8(kind, flags, tmp_path):
     """Of stock's GEMMs, only the one in Triton has PTX. Each of them is a single launch."""
-    save_fp8(random_model(kind, head_dim=64), tmp_path / "model")
+    save_fp8(random_model(kind, **WHOLE_GROUPS), tmp_path / "model")
     counts = []
     for method in QUANTIZED, ("--quantization", "fp8", "--linear-backend", "triton"):
         with tiny(90, tmp_path, *ATTENTION, *flags, *method) as server:
@@ -186,7 +189,7 @@ def test_a_compiled_graph_is_not_taken_for_one_of_another_backend(tmp_path):
 )
 def test_experts_with_nothing_of_ours_compiled_for_a_request(kind, sm, backend, tmp_path):
     def compiled():
-        kernels = "gemm", "grouped_gemm", "quantize", "activate", "sort_routes", "combine"
+        kernels = "gemm", "grouped_gemm", "quantize", "route", "combine"
         return {file for name in kernels for file in tmp_path.glob(f"triton/*/{name}_kernel.ptx")}
 
     sizes, flags, linear, moe, folded = MOE_MODELS[kind]

@@ -30,7 +30,7 @@ def test_cutlasss_mxfp8_gemm_is_exact(sm, seed):
     assert output == "0 of 60000 results are wrong\n"
 
 
-@pytest.mark.parametrize("sm", [90, *map(long, [89, 100, 120])])
+@pytest.mark.parametrize("sm", [long(sm) for sm in (89, 90, 100, 120)])
 def test_vllms_own_kernels_are_right(sm):
     assert_tests_pass(sm, "tests/gpu/test_vllm.py")
 

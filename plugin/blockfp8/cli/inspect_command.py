@@ -9,7 +9,7 @@ from blockfp8._units import in_units
 from blockfp8.checkpoint.errors import CheckpointError
 from blockfp8.checkpoint.scheme import VERSION, Scheme
 from blockfp8.cli.output import errors_as_messages, plain_console, printable
-from blockfp8.formats import BLOCK_NAMES
+from blockfp8.formats import block_name
 from blockfp8.measure.fit import UTILIZATION, Fit
 from blockfp8.measure.inspection import Inspection, inspect_model
 from blockfp8.measure.kv_cache import CacheDtype
@@ -103,7 +103,7 @@ def _room(fit: Fit) -> str:
 def _describe(scheme: Scheme | None) -> str:
     if scheme is None:
         return "unquantized; blockfp8 quantizes it to 128x128 blocks as it loads"
-    blocks = " or ".join(BLOCK_NAMES[block] for block in scheme.blocks)
+    blocks = " or ".join(map(block_name, scheme.blocks))
     pow2 = ", power-of-two scales" if scheme.pow2 else ""
     if scheme.dialect == "q3k":
         return f"q3k, version {VERSION}: Q3_K weights, and e4m3 ones in {blocks}{pow2}"

@@ -1,7 +1,7 @@
 """What the bytes of a quantized tensor mean."""
 
 from blockfp8.formats import fp8, mxfp8, q3k
-from blockfp8.formats.base import Encoding, Format
+from blockfp8.formats.base import Block, Encoding, Format
 
 # By name, as torch ops and pickles refer to them.
 FORMATS: dict[str, Format] = {each.name: each for each in (fp8.FORMAT, mxfp8.FORMAT, q3k.FORMAT)}
@@ -21,3 +21,7 @@ BLOCK_NAMES = {
 }
 
 Quantized = fp8.FP8Tensor | mxfp8.MXFP8Tensor | q3k.Q3KTensor
+
+
+def block_name(block: Block) -> str:
+    return BLOCK_NAMES.get(block) or f"{block[0]}x{block[1]} blocks"

@@ -4,6 +4,14 @@ import pytest
 import torch
 
 
+@pytest.fixture(autouse=True)
+def models_inspected_here(monkeypatch):
+    """vLLM would start a process for each new architecture, which takes longer than most tests."""
+    from vllm.model_executor.models import registry
+
+    monkeypatch.setattr(registry, "_run_in_subprocess", lambda inspect: inspect())
+
+
 @pytest.fixture(scope="module")
 def vllm_config(tmp_path_factory):
     """Lets vLLM's layer classes be built outside an engine. Its module must start none."""

@@ -4,6 +4,7 @@ This process is each rank in turn, so that any layout can be loaded on one core.
 """
 
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -70,6 +71,10 @@ def as_one_of(rank):
             own = {"rank": place, "rank_in_group": place, "world_size": size, "ranks": range(size)}
             for name, value in own.items():
                 patch.setattr(group, name, value)
+        # One process has no communicator, of which a dispatcher asks only its size as it is built.
+        manager = SimpleNamespace(world_size=layout.dp * layout.tp)
+        communicator = SimpleNamespace(all2all_manager=manager)
+        patch.setattr(distributed.get_ep_group(), "device_communicator", communicator)
         # The host platform runs no convolution, and lacks the op that would reorder its weight.
         patch.setattr("vllm._cpu_ops.causal_conv1d_weight_pack", lambda weight: weight)
         yield
@@ -120,7 +125,10 @@ def planned_tokens(config, caches):
     ids=lambda each: each if isinstance(each, str) else "-".join(map(str, each)),
 )
 def test_each_ranks_weights_and_the_kv_tokens_are_as_foreseen(vllm_config, tmp_path, kind, layout):
-    random_model(kind, **SIZES | MODELS[kind]).save_pretrained(folder := tmp_path / kind)
+    # vLLM alters the classes that it borrows from transformers, to read its current config.
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("vllm.config.vllm._current_vllm_config", None)
+        random_model(kind, **SIZES | MODELS[kind]).save_pretrained(folder := tmp_path / kind)
     configs, loaded, caches = zip(*(load(folder, rank) for rank in layout.ranks()), strict=True)
     foreseen = [rank.total for rank in inspect_model(str(folder), layout).fit.ranks]
     cache = KVCache(Sharding(open_servable(str(folder))), layout, "auto")

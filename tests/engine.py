@@ -29,6 +29,7 @@ def engine(folder, **changes):
 
     settings = {
         "dtype": "float32",
+        "skip_tokenizer_init": True,
         "max_model_len": 256,
         "max_num_batched_tokens": 64,  # so that prompts come in chunks, beside decodes
         "max_num_seqs": 4,
@@ -38,7 +39,7 @@ def engine(folder, **changes):
         # vLLM compiles some functions anew for each dtype, and Dynamo allows eight traces of each.
         torch.compiler.reset()
         try:
-            llm = LLM(str(folder), skip_tokenizer_init=True, **settings | changes)
+            llm = LLM(str(folder), **settings | changes)
             try:
                 yield llm
             finally:

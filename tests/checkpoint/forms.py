@@ -23,6 +23,14 @@ def modelopt(algorithm):
     return {"producer": {"name": "modelopt"}, "quantization": quantization}
 
 
+def quark(inputs, **weight):
+    layer = {
+        "weight": {"dtype": "fp8_e4m3"} | weight,
+        "input_tensors": {"dtype": "fp8_e4m3"} | inputs,
+    }
+    return {"quant_method": "quark", "global_quant_config": layer, "export": {"kv_cache_group": []}}
+
+
 @dataclass(frozen=True)
 class Form:
     config: dict = field(default_factory=lambda: DEEPSEEK)
@@ -81,6 +89,19 @@ FORMS = {
     "mxfp8, compressed-tensors, weight only": Form(
         compressed_tensors(strategy="group", group_size=32), (1, 32), "weight_scale", torch.uint8
     ),
+    "blocks of 256x256": Form(DEEPSEEK | {"weight_block_size": [256, 256]}, (256, 256)),
+    "blocks of 48x128": Form(DEEPSEEK | {"weight_block_size": [48, 128]}, (48, 128)),
+    "auto-round": Form(
+        {"quant_method": "auto-round", "bits": 8, "data_type": "fp", "group_size": [128, 128]}
+    ),
+    "quark, per channel": Form(
+        quark({"qscheme": "per_channel", "is_dynamic": True}, qscheme="per_channel", ch_axis=0),
+        (1, -1),
+        "weight_scale",
+        shape=lambda grid: grid[:1],
+    ),
+    "quark, per tensor": SCALAR.but(config=quark({"qscheme": "per_tensor"}, qscheme="per_tensor")),
+    "modelopt, weight only": SCALAR.but(config=modelopt("W8A16_FP8"), input_scale=None),
     "fbgemm": Form(
         {"quant_method": "fbgemm_fp8", "activation_scale_ub": 1200.0}, (1, -1), "weight_scale"
     ),

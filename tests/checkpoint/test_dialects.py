@@ -11,8 +11,7 @@ from blockfp8.checkpoint.errors import CheckpointError
 from blockfp8.checkpoint.model import ModelConfig
 from blockfp8.checkpoint.names import NameList
 from blockfp8.checkpoint.scheme import Scheme
-from blockfp8.formats import BLOCK_NAMES
-from tests.checkpoint.forms import DEEPSEEK, FORMS, compressed_tensors, modelopt
+from tests.checkpoint.forms import DEEPSEEK, FORMS, compressed_tensors, modelopt, quark
 from tests.paths import DATA
 from tests.serving.models import compressed_tensors_config
 
@@ -75,6 +74,9 @@ def test_variations_of_deepseeks_config(changes, scheme):
         (compressed_tensors(group_size=128, actorder="group"), "actorder='group'"),
         (compressed_tensors() | {"transform_config": {"a": {}}}, "transform_config="),
         (compressed_tensors() | {"sparsity_config": {"format": "sparse-24"}}, "sparse-24"),
+        (quark({"qscheme": "per_tensor"}, qscheme="per_channel", ch_axis=1), "ch_axis=1"),
+        (quark({"qscheme": "per_tensor"}, qscheme="per_group", dtype="fp4"), "dtype='fp4'"),
+        (FORMS["auto-round"].config | {"bits": 4}, "bits=4"),
         (modelopt("W4A8_AWQ"), "quant_algo='W4A8_AWQ'"),
         ({"qformat_weight": "int4"}, "qformat_weight='int4'"),
     ],
@@ -131,7 +133,8 @@ def test_a_damaged_config_gives_a_scheme_or_a_refusal(data):
         keys = [*part, *WORDS] if isinstance(part, dict) else range(len(part))
         part[data.draw(st.sampled_from(keys))] = data.draw(json_values)
     with suppress(CheckpointError):
-        assert set(read_scheme(holder[0]).blocks) <= BLOCK_NAMES.keys()
+        for encoding in read_scheme(holder[0]).fp8_encodings:
+            assert encoding.format.kernel_block([encoding.block]) in encoding.format.blocks
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")

@@ -296,10 +296,17 @@ def test_experts_in_an_unknown_layout_are_passed_over_only_if_named(source, out,
 
 def test_a_bf16_deepseek_v4_is_not_sent_to_its_bf16_model(source, out):
     toy_folder(source)
-    for changes in {"model_type": "deepseek_v4"}, {"expert_dtype": "fp4"}:
+    for changes in {"expert_dtype": "fp4"}, {"model_type": "deepseek_v4"}:
         edit_config(source, **changes)
         message = refusal(source, out, "fp8")
-        assert "without --quantization blockfp8" in message and "BF16" not in message
+        assert "--quantization blockfp8" in message and "BF16" not in message
+
+
+def test_a_qkv_whose_order_vllm_takes_from_its_type_is_not_quantized(source, out):
+    toy_folder(source)
+    edit_tensors(source, {"model.layers.2.self_attn.qkv_proj.weight": torch.ones(768, 256)})
+    edit_config(source, model_type="mimo_v2", num_key_value_heads=2)
+    assert "--ignore qkv_proj" in refusal(source, out, "fp8")
 
 
 @pytest.mark.parametrize("model_type", ["llama", "gpt2", "falcon"])

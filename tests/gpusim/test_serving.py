@@ -12,7 +12,7 @@ from huggingface_hub.constants import HF_HOME
 
 from evals.server import QUANTIZED, serve
 from tests.engine import VOCABULARY
-from tests.gpusim.simulator import launcher, long, read_trace
+from tests.gpusim.simulator import assert_tests_pass, launcher, long, read_trace
 from tests.paths import MODEL
 from tests.serving.models import moe_model, random_model, save_fp8
 from tests.serving.served import ours
@@ -216,3 +216,9 @@ def test_a_real_model_answers_on_cutlass(tmp_path):
     assert "Paris" in choice["message"]["content"]
     logprobs = prompt_logprobs(reply) + [each["logprob"] for each in choice["logprobs"]["content"]]
     assert_agree_with_cpu(MODEL, [reply["prompt_token_ids"] + choice["token_ids"]], logprobs)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("topic", ["architectures", "deepseek_v4", "handover", "pooling", "sleep"])
+def test_what_needs_vllms_cuda_platform(topic):
+    assert_tests_pass(90, f"tests/serving/test_{topic}.py", "-m", "slow")

@@ -18,8 +18,12 @@ from tests.checkpoint.forms import (
     quantize_folder,
     read_tensors,
 )
+from tests.gpusim.simulator import long
+from tests.serving.loading import loaded
 from tests.serving.models import dequantized_model, moe_model, random_model, simulate
+from tests.serving.ranks import served_weight
 from tests.serving.served import assert_same_model, ours
+from tests.serving.tiny import tiny_model
 
 pytestmark = pytest.mark.slow
 
@@ -27,6 +31,8 @@ ATTENTION = "model.layers.0.self_attn"
 
 
 def is_weight_only(form):
+    if form.config == modelopt("W8A16_FP8"):
+        return True
     groups = form.config.get("config_groups", {}).values()
     return any(group["input_activations"] is None for group in groups)
 
@@ -50,9 +56,31 @@ def test_each_form_with_linear_layers_and_experts(tmp_path, name, log):
     with ours(tmp_path) as llm:
         assert_same_model(llm, want)
     notes = {record for record in log.records if "the checkpoint asks for" in record.getMessage()}
-    assert len(notes) == (
-        form.block not in [(128, 128), (1, 32), (32, 32)] and not is_weight_only(form)
-    )
+    assert len(notes) == (form.block[1] == -1 and not is_weight_only(form))
+
+
+def as_fnuz(folder, largest):
+    """Rewrites one FP8 weight in AMD's type. Returns what it now stands for."""
+    name = f"{ATTENTION}.k_proj.weight"
+    tensors = read_tensors(folder)
+    values = (tensors[name].float() * (largest / 448)).to(torch.float8_e4m3fnuz)
+    values.view(torch.uint8)[0, :16] = torch.arange(16)  # of which e4m3 lacks every other
+    scales = tensors[f"{name}_scale_inv"]
+    edit_tensors(folder, {name: values})
+    spread = scales.repeat_interleave(128, 0).repeat_interleave(128, 1)
+    return values.float() * spread[: len(values), : values.shape[1]]
+
+
+def test_e4m3fnuz_is_served_exactly_or_refused(tmp_path):
+    prepare(random_model("qwen3", num_hidden_layers=1), tmp_path, Form())
+    want = as_fnuz(tmp_path, 224)
+    with loaded(tmp_path) as model:
+        assert served_weight(model.get_submodule(f"{ATTENTION}.qkv_proj"))[192:288].allclose(
+            want, rtol=3e-7, atol=0
+        )
+    as_fnuz(tmp_path, 480)
+    with pytest.raises(ValueError, match=r"k_proj\.weight is e4m3fnuz and reaches 240"):
+        loaded(tmp_path).__enter__()
 
 
 def test_modelopts_wish_for_an_fp8_kv_cache_does_not_stop_a_cpu(tmp_path):
@@ -64,7 +92,7 @@ def test_modelopts_wish_for_an_fp8_kv_cache_does_not_stop_a_cpu(tmp_path):
         assert_same_model(llm, want)
 
 
-@pytest.mark.parametrize("name", ["compressed-tensors, per channel", "mxfp8, 32x32"])
+@pytest.mark.parametrize("name", ["compressed-tensors, per channel", long("mxfp8, 32x32")])
 def test_finer_scales_on_two_ranks(tmp_path, name):
     want = prepare(moe_model("qwen3_moe"), tmp_path, FORMS[name])
     with ours(tmp_path, tensor_parallel_size=2) as llm:
@@ -202,3 +230,11 @@ def test_serving_makes_the_checks_of_inspect_before_any_weight_loads(tmp_path):
     assert "model.safetensors is cut off" in refusal()
     edit_config(tmp_path, expert_dtype="fp4")
     assert "expert_dtype='fp4'" in refusal()
+
+
+def test_deepseek_v4_in_another_dialect_is_refused(tmp_path):
+    """Its `wo_a` can run only on vLLM's `fp8`."""
+    tiny_model("deepseek_v4").save_pretrained(tmp_path)
+    edit_config(tmp_path, quantization_config=FORMS["fbgemm"].config)
+    with pytest.raises(ValueError, match="serves deepseek_v4 only with quant_method fp8"):
+        loaded(tmp_path).__enter__()

@@ -6,6 +6,7 @@ import re
 import pytest
 import torch
 
+from tests import oracle
 from tests.checkpoint.forms import Form, edit_config
 from tests.engine import VOCABULARY, engine
 from tests.serving.models import (
@@ -163,14 +164,14 @@ def test_a_misspelt_ignore_stops_start_up_with_no_headers_too(tmp_path):
         pass
 
 
-def test_an_fp8_embedding_is_refused(tmp_path):
-    def quantize(tensors):
-        name = "model.embed_tokens.weight"
-        tensors |= Form().quantize(name, tensors[name])[0]
-
-    save_fp8(random_model("qwen3"), tmp_path, edit=quantize)
-    with pytest.raises(ValueError, match=r"embed_tokens\.weight is quantized"), ours(tmp_path):
-        pass
+def test_an_fp8_embedding_that_the_head_shares(tmp_path):
+    model = random_model("qwen3", tie_word_embeddings=True)
+    table = model.model.embed_tokens.weight
+    stored, reals = Form().quantize("model.embed_tokens.weight", oracle.uneven(*table.shape) / 8)
+    save_fp8(model, tmp_path, edit=lambda tensors: tensors.update(stored))
+    table.data = reals
+    with ours(tmp_path) as llm:
+        assert_same_model(llm, simulate(model))
 
 
 def test_an_fp8_output_head(tmp_path):

@@ -84,7 +84,7 @@ def test_nvfp4_layers_run_on_vllms_method(tmp_path, log, monkeypatch):
     with ours(tmp_path) as llm:
         assert_same_model(llm, want)
     assert "2 linear layers on cpu" in log.text
-    assert "2 layers in other formats run on vLLM's compressed-tensors." in log.text
+    assert "2 other layers run on vLLM's compressed-tensors." in log.text
     with pytest.raises(CheckpointError, match="this command cannot read them"):
         inspect_model(str(tmp_path), Layout())
 
@@ -102,7 +102,10 @@ def test_a_layer_that_vllm_cannot_run_here_is_named(tmp_path):
     model.save_pretrained(tmp_path)
     experts = [n.removesuffix(".weight") for n in read_tensors(tmp_path) if ".experts." in n]
     save_mixed(model, tmp_path, experts)
-    with pytest.raises(ValueError, match=r"mlp.experts is not FP8.* cannot run it"), ours(tmp_path):
+    with (
+        pytest.raises(ValueError, match=r"mlp.experts is left to .* cannot run it"),
+        ours(tmp_path),
+    ):
         pass
 
 

@@ -55,6 +55,7 @@ def reference_model(folder):
     return simulate(model, block=None, is_q3k=lambda depth: depth % 256 == 0)
 
 
+@pytest.mark.long
 def test_deepseek_on_two_ranks_that_cut_its_blocks(tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_ALLOW_INSECURE_SERIALIZATION", "1")  # for apply_model
     sizes = {"hidden_size": 256, "moe_intermediate_size": 768, "n_shared_experts": 1}

@@ -25,6 +25,7 @@ def test_the_log_has_no_line_that_does_not_apply(server):
     assert [line for line in lines if line in server.log] == []
 
 
+@pytest.mark.long
 def test_logprobs_drift_no_more_than_the_quantization_itself_explains(client):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 

@@ -2,6 +2,7 @@
 
 import reprlib
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError, model_validator
@@ -10,16 +11,19 @@ from blockfp8.checkpoint.errors import CheckpointError
 from blockfp8.checkpoint.scheme import VERSION, Activations, Scheme
 from blockfp8.formats import mxfp8, q3k
 from blockfp8.formats.base import Block
-from blockfp8.formats.fp8 import CHANNEL_BLOCK, TENSOR_BLOCK, WEIGHT_BLOCK
+from blockfp8.formats.fp8 import CHANNEL_BLOCK, GROUP, TENSOR_BLOCK, WEIGHT_BLOCK
 
+DEEPSEEK_V4 = "deepseek_v4_fp8"  # vLLM's method for it, and its new name for that model's `fp8`
 WITHOUT_US = "Serve it without --quantization blockfp8"
 INSTEAD = f"{WITHOUT_US}, or give blockfp8 the BF16 model that it was made from."
 
 _AnyCase = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
-_Block = tuple[Literal[1, 128], Literal[128]]
+# Kernels get the scales of any such block repeated, for 128x128 blocks or for 1x128 groups.
+_Width = Annotated[int, Field(gt=0, le=1 << 16, multiple_of=GROUP)]
+_Block = tuple[Annotated[int, Field(gt=0, le=1 << 16)], _Width]
 _MxBlock = tuple[Literal[1, 32], Literal[32]]
 _Unused = Annotated[dict[str, Any], Field(max_length=0)] | None
-_SKIP_LISTS = "modules_to_not_convert", "ignored_layers", "ignore", "exclude_modules"
+_SKIP_LISTS = "modules_to_not_convert", "ignored_layers", "ignore", "exclude_modules", "exclude"
 
 
 class _Reader(BaseModel):
@@ -27,6 +31,7 @@ class _Reader(BaseModel):
     ignored_layers: list[str] | None = None
     ignore: list[str] | None = None
     exclude_modules: list[str] | None = None
+    exclude: list[str] | None = None
     # DeepSeek's key. `convert` also adds it to the dialects that have no word for it.
     scale_fmt: Annotated[Literal["float", "float32", "ue8m0"] | None, _AnyCase] = None
 
@@ -43,17 +48,48 @@ class _Fp8(_Reader):
 
     weight_block_size: _Block | _MxBlock | None = None
     activation_scheme: Annotated[Literal["dynamic", "static"], _AnyCase] = "dynamic"
-    fmt: Annotated[Literal["e4m3", "e4m3fn", "float8_e4m3fn"] | None, _AnyCase] = None
+    fmt: Annotated[
+        Annotated[str, Field(pattern=r"^(float8_)?e4m3(fn|fnuz)?$")] | None, _AnyCase
+    ] = None
     expert_dtype: Literal["fp8", "mxfp4"] | None = None
     store_dtype: str | None = None  # another name for it
 
     def scheme(self) -> Scheme:
         block = self.weight_block_size or TENSOR_BLOCK
-        by_width: dict[int, Activations] = {128: "1x128", 32: "1x32", -1: "per-token"}
-        dynamic = by_width[block[1]]
+        by_width: dict[int, Activations] = {32: "1x32", -1: "per-token"}
+        dynamic = by_width.get(block[1], "1x128")
         activations = "static" if self.activation_scheme == "static" else dynamic
         other = "fp8" if "mxfp4" in (self.expert_dtype, self.store_dtype) else None
         return self._scheme([block], activations, other_method=other)
+
+
+class _DeepSeekV4(_Fp8):
+    def scheme(self) -> Scheme:
+        return replace(super().scheme(), other_method=DEEPSEEK_V4)
+
+
+class _W4Afp8(_Fp8):
+    """Its experts are INT4."""
+
+    weight_block_size: _Block = WEIGHT_BLOCK
+
+    def scheme(self) -> Scheme:
+        return replace(super().scheme(), other_method="w4afp8")
+
+
+class _AutoRound(_Reader):
+    """Intel's."""
+
+    bits: Literal[8]
+    data_type: Literal["fp", "fp8", "mx_fp"]
+    group_size: _Block | Literal[32]
+    sym: Literal[True] = True
+    act_bits: Literal[8, 16] | None = None
+
+    def scheme(self) -> Scheme:
+        if self.group_size == 32:
+            return self._scheme([mxfp8.BLOCK], "1x32" if self.act_bits == 8 else "unquantized")
+        return self._scheme([self.group_size], "1x128")
 
 
 class _Mxfp8(_Reader):
@@ -78,7 +114,7 @@ class _Fp8Arguments(BaseModel):
     type: Literal["float"]
     num_bits: Literal[8] = 8
     symmetric: Literal[True] = True
-    group_size: Literal[32, 128, -1] | None = None
+    group_size: Literal[32, -1] | _Width | None = None
     actorder: Literal[False, "weight", "static"] | None = None  # the others reorder columns
 
 
@@ -105,8 +141,8 @@ class _Inputs(_Fp8Arguments):
     def activations(self) -> Activations:
         if not self.dynamic:
             return "static"
-        if self.group_size in (32, 128):
-            return "1x128" if self.group_size == 128 else "1x32"
+        if self.group_size not in (None, -1):
+            return "1x32" if self.group_size == 32 else "1x128"
         return "per-token" if self.strategy == "token" else "per-tensor"
 
 
@@ -165,8 +201,75 @@ class _CompressedTensors(_Reader):
         )
 
 
+class _QuarkTensor(BaseModel):
+    dtype: Literal["fp8_e4m3"]
+    qscheme: Literal["per_tensor", "per_channel", "per_group", "per_block"]
+    is_dynamic: bool = False
+    group_size: Literal[32, -1] | _Width | None = None
+
+
+class _QuarkWeight(_QuarkTensor):
+    is_dynamic: Literal[False] = False
+    ch_axis: Literal[0, 1, -1] | None = None
+    block_size: _Block | _MxBlock | None = None
+
+    @property
+    def block(self) -> Block:
+        if self.qscheme == "per_tensor":
+            return TENSOR_BLOCK
+        if self.qscheme == "per_channel" and not self.ch_axis:
+            return CHANNEL_BLOCK
+        if self.qscheme == "per_group" and self.group_size and self.ch_axis != 0:
+            return 1, self.group_size
+        if self.qscheme == "per_block" and self.block_size:
+            return self.block_size
+        raise _refusal(f"qscheme={self.qscheme!r} with ch_axis={self.ch_axis}, or with no size")
+
+
+class _QuarkLayer(BaseModel):
+    weight: _QuarkWeight
+    input_tensors: _QuarkTensor | None = None
+    bias: None = None
+
+    @property
+    def activations(self) -> Activations:
+        if not (inputs := self.input_tensors):
+            return "unquantized"
+        if inputs.qscheme == "per_group":
+            return "1x32" if inputs.group_size == 32 else "1x128"
+        if not inputs.is_dynamic:
+            return "static"
+        return "per-token" if inputs.qscheme == "per_channel" else "per-tensor"
+
+
+class _QuarkExport(BaseModel):
+    weight_format: Literal["real_quantized"] = "real_quantized"
+    kv_cache_group: list[str] | None = None
+
+
+class _Quark(_Reader):
+    """AMD's."""
+
+    global_quant_config: _QuarkLayer
+    layer_quant_config: dict[str, _QuarkLayer] | None = None
+    layer_type_quant_config: dict[str, _QuarkLayer] | None = None
+    export: _QuarkExport
+
+    def scheme(self) -> Scheme:
+        layers = [self.global_quant_config]
+        for table in self.layer_quant_config, self.layer_type_quant_config:
+            layers += (table or {}).values()
+        return self._scheme(
+            sorted({layer.weight.block for layer in layers}),
+            max(layer.activations for layer in layers),
+            has_kv_cache_scales=bool(self.export.kv_cache_group),
+            dialect="quark",
+        )
+
+
 _MODELOPT_ALGORITHMS: dict[str, tuple[Block, Activations]] = {
     "fp8": (TENSOR_BLOCK, "static"),
+    "w8a16_fp8": (TENSOR_BLOCK, "unquantized"),
     "fp8_per_channel_per_token": (CHANNEL_BLOCK, "per-token"),
     "fp8_pb_wo": (WEIGHT_BLOCK, "1x128"),  # only weights have stored scales
     "fp8_block_scales": (WEIGHT_BLOCK, "1x128"),
@@ -182,6 +285,7 @@ class _ModelOpt(_Reader):
     quant_algo: Annotated[
         Literal[
             "fp8",
+            "w8a16_fp8",
             "fp8_per_channel_per_token",
             "fp8_pb_wo",
             "fp8_block_scales",
@@ -230,7 +334,7 @@ class _Mistral(_Reader):
 class _Q3K(_Reader):
     """Our own. It describes the layers that stayed FP8; Q3_K leaves nothing to choose."""
 
-    weight_block_size: _Block
+    weight_block_size: tuple[Literal[1, 128], Literal[128]]
 
     def scheme(self) -> Scheme:
         blocks = [self.weight_block_size]
@@ -255,6 +359,18 @@ class _OwnFp8(_Reader):
         )
 
 
+_READERS: dict[str, type[_Reader]] = {
+    "fp8": _Fp8,
+    "deepseek-v4-fp8": _DeepSeekV4,
+    "w4afp8": _W4Afp8,
+    "auto-round": _AutoRound,
+    "mxfp8": _Mxfp8,
+    "fbgemm-fp8": _Fbgemm,
+    "compressed-tensors": _CompressedTensors,
+    "quark": _Quark,
+}
+
+
 def read_scheme(config: object) -> Scheme:
     if not isinstance(config, Mapping):
         raise CheckpointError(f"quantization_config is {reprlib.repr(config)}, not a JSON object")
@@ -268,14 +384,8 @@ def read_scheme(config: object) -> Scheme:
 def _reader_for(config: Mapping[Any, Any]) -> tuple[type[_Reader], Mapping[Any, Any]]:
     method = config.get("quant_method")
     name = method.lower().replace("_", "-") if isinstance(method, str) else method
-    if name == "fp8":
-        return _Fp8, config
-    if name == "mxfp8":
-        return _Mxfp8, config
-    if name == "fbgemm-fp8":
-        return _Fbgemm, config
-    if name == "compressed-tensors":
-        return _CompressedTensors, config
+    if isinstance(name, str) and name in _READERS:
+        return _READERS[name], config
     if name == "blockfp8":
         found = config.get("format"), config.get("version")
         if found not in [("q3k", VERSION), ("fp8", VERSION)] or type(found[1]) is not int:
@@ -310,5 +420,6 @@ def _describe(config: Any, problem: Any) -> str:
 def _refusal(found: str) -> CheckpointError:
     return CheckpointError(
         f"this checkpoint's quantization_config has {found}. blockfp8 runs FP8 (e4m3) weights with "
-        f"a scale for each 128x128 block, 1x128 group, channel or tensor, and MXFP8. {INSTEAD}"
+        "a scale for each tensor, channel, or block that is a multiple of 128 wide, and MXFP8. "
+        + INSTEAD
     )

@@ -19,12 +19,14 @@ from blockfp8.checkpoint.errors import CheckpointError, LeavesFolder, NoHeaders
 MAX_CONFIG_BYTES = 16 << 20
 MAX_INDEX_BYTES = 128 << 20
 
+FNUZ = torch.float8_e4m3fnuz  # AMD's e4m3
 # As safetensors names them.
 DTYPES = {
     "BF16": torch.bfloat16,
     "F16": torch.float16,
     "F32": torch.float32,
     "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E4M3FNUZ": FNUZ,
     "F8_E8M0": torch.float8_e8m0fnu,
     "U8": torch.uint8,
 }

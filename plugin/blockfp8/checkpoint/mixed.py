@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 
 from blockfp8.checkpoint.files import Header
-from blockfp8.checkpoint.weights import FOREIGN, FP8_NAME, REAL_NAMES
+from blockfp8.checkpoint.weights import FOREIGN, FP8_NAMES, REAL_NAMES
 
 _WEIGHT = re.compile(r"(\.weight|_proj|_blocks)$")
 _WITHIN_EXPERTS = re.compile(r"(?<=\.experts)\.\d+\.\w+$")
@@ -20,7 +20,7 @@ def split_by_owner(headers: Mapping[str, Header]) -> tuple[dict[str, Header], se
 def _shows_other_format(name: str, headers: Mapping[str, Header]) -> bool:
     if not _WEIGHT.search(name):
         return bool(FOREIGN.search(name))
-    return headers[name].dtype not in (FP8_NAME, *REAL_NAMES)
+    return headers[name].dtype not in (*FP8_NAMES, *REAL_NAMES)
 
 
 def _parent(name: str) -> str:

@@ -33,6 +33,16 @@ class ModelConfig:
         return str(self.fields.get("model_type", ""))
 
     @property
+    def is_deepseek_v4(self) -> bool:
+        return self.model_type.startswith("deepseek_v4")
+
+    @property
+    def qkv_chunks(self) -> int:
+        """For how many ranks MiMo-V2 has divided an FP8 `qkv_proj`. Other models have 0."""
+        is_mimo = self.model_type.startswith("mimo_v2")
+        return (self.count("num_key_value_heads") or 0) if is_mimo else 0
+
+    @property
     def quantization(self) -> object:
         found = [part.get(key) for key in QUANTIZATION_KEYS for part in (self.fields, self.text)]
         return next((each for each in found if each is not None), None)
@@ -43,8 +53,8 @@ class ModelConfig:
         return next((value for value in values if isinstance(value, int) and value > 0), None)
 
     def check_expert_dtype(self) -> None:
-        """DeepSeek-V4 says only here that its experts are not what quantization_config says."""
-        for part in self.fields, self.text:
+        """A config may say only here that its experts are not what quantization_config says."""
+        for part in () if self.is_deepseek_v4 else (self.fields, self.text):
             if (dtype := part.get("expert_dtype")) not in (None, "fp8", "bf16", "mxfp4"):
                 raise CheckpointError(f"this checkpoint has expert_dtype={dtype!r}. {WITHOUT_US}.")
 
@@ -76,6 +86,11 @@ def read_description(model: str) -> tuple[Files, str, ModelConfig, Scheme | None
         raise CheckpointError(f"{model} has no {config_name(layout)}")
     config = ModelConfig(files.read_json(config_name(layout)))
     config.check_expert_dtype()
+    if config.is_deepseek_v4:
+        raise CheckpointError(
+            f"vLLM runs some of {config.model_type}'s layers on kernels of its own. `vllm serve "
+            "--quantization blockfp8` leaves those to it, but this command cannot read them."
+        )
     quantization = config.quantization
     if quantization is None and MODELOPT_CONFIG in files.names:
         quantization = files.read_json(MODELOPT_CONFIG)
@@ -96,7 +111,7 @@ def read_checkpoint(
     other_modules: set[str] = set()
     if scheme and scheme.other_method:
         headers, other_modules = split_by_owner(headers)
-    weights = find_weights(headers, scheme)
+    weights = find_weights(headers, scheme, config.qkv_chunks)
     if isinstance(files, Folder):
         for scale in filter(None, (weight.scale for weight in weights.values())):
             read_scales(scale, files.read(headers[scale]))

@@ -43,7 +43,8 @@ class Plan:
             prefix + module: module for prefix in ("model.", "") for module in self._encodings
         }
         # Scales keep their name where vLLM's models know it, since some models skip our renaming.
-        is_plain = spellings["weight_scale"] + spellings["qscale_weight"] > spellings.total() / 2
+        plain = ("weight_scale", "qscale_weight")
+        is_plain = sum(n for s, n in spellings.items() if s.endswith(plain)) > spellings.total() / 2
         self.scale_name = "weight_scale" if is_plain else "weight_scale_inv"
 
     def add_aliases(self, rename: Callable[[str], str | None]) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 TIED_HEAD = "lm_head"  # a module even where it shares the embeddings' tensor
 _ROUTER = re.compile(r"\.(gate|gate\.wg|router(\.\w+)?|shared_expert_gate)$")
+_EMBEDDING = re.compile(r"(^|\.)(embed(_in|_tokens\w*)?|(tok_|word_)?embeddings?|wte|wpe)$")
 _EMBEDDING_OR_HEAD = re.compile(
     r"(^|\.)(\w*embed(?!\w*proj)\w*|wte|wpe|lm_head|shared_head\.head|relative_attention_bias)$|^output$"
 )
@@ -16,7 +17,7 @@ _IMAGE_OR_SOUND = re.compile(
 _IN_A_LAYER = re.compile(r"(^|\.)\d+\.")
 # Matrices that are no linear layer, or that vLLM's models read without the quantization method.
 _READ_DIRECTLY = re.compile(
-    r"(norm\w*|_emb|\.(eh_proj|weights_proj|in_proj_(a|b|ba)|conv1d|(mixer|mamba)\.(x|dt)_proj))$"
+    r"(norm\w*|_emb|\.(eh_proj|wo_a|weights_proj|in_proj_(a|b|ba)|conv1d|(mixer|mamba)\.(x|dt)_proj))$"
 )
 _BY_COLUMN = {
     *("o_proj", "out_proj", "wo", "dense"),
@@ -54,6 +55,11 @@ def with_fused_layers(modules: Iterable[str], fused: Mapping[str, Sequence[str]]
 
 def is_router(module: str) -> bool:
     return bool(_ROUTER.search(module))
+
+
+def is_embedding(module: str) -> bool:
+    """A table that is certainly looked up. Other names with `embed` in them may be of products."""
+    return bool(_EMBEDDING.search(module))
 
 
 def is_embedding_or_head(module: str) -> bool:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from blockfp8.checkpoint.errors import CheckpointError
-from blockfp8.formats import BLOCK_NAMES
+from blockfp8.formats import BLOCK_NAMES, block_name
 from blockfp8.formats.fp8 import REAL_DTYPES, TENSOR_BLOCK, Block, grid_shape
 
 SCALE_DTYPES = (*REAL_DTYPES, torch.float8_e8m0fnu, torch.uint8)
@@ -42,6 +42,14 @@ def read_scales(name: str, scales: Tensor) -> Tensor:
     return scales
 
 
+def count_grids(
+    shape: Sequence[int], weight_shape: Sequence[int], blocks: Sequence[Block], chunks: int
+) -> int:
+    """`chunks` if scales of `shape` are a grid for each of so many runs of rows, and else 1."""
+    grids = (grid_shape((weight_shape[0] // chunks, weight_shape[1]), block) for block in blocks)
+    return chunks if any(tuple(shape) == (chunks * rows, n) for rows, n in grids) else 1
+
+
 def find_block(
     name: str, shape: Sequence[int], weight_shape: Sequence[int], blocks: Sequence[Block]
 ) -> Block:
@@ -56,7 +64,7 @@ def find_block(
         if any(tuple(shape) == (*stack, *spelling) for spelling in spellings):
             return block
     needs = " or ".join(
-        f"{list(grid)} for {BLOCK_NAMES.get(block, BLOCK_NAMES.get(block[::-1]))}"
+        f"{list(grid)} for {BLOCK_NAMES.get(block[::-1]) or block_name(block)}"
         for block, grid in zip(blocks, grids, strict=True)
     )
     raise CheckpointError(

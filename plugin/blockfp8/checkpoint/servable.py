@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Iterable, Mapping
 
-from blockfp8.checkpoint.dialects import WITHOUT_US
 from blockfp8.checkpoint.errors import CheckpointError
 from blockfp8.checkpoint.model import ModelConfig
 from blockfp8.checkpoint.roles import TIED_HEAD, is_embedding_or_head
@@ -10,26 +9,32 @@ from blockfp8.checkpoint.weights import Weight
 from blockfp8.formats.base import Format
 from blockfp8.formats.fp8 import GROUP, TENSOR_BLOCK, Block
 
-NO_METHOD = "is quantized, but blockfp8 runs only linear layers, experts and lm_head so"
+NO_METHOD = (
+    "is quantized, but blockfp8 takes only linear layers, experts, embeddings and lm_head so"
+)
 DEQUANTIZE = "`blockfp8 convert --format bf16` makes a checkpoint of it that blockfp8 serves."
-# As they load, vLLM's models move these weights' elements away from their scales.
-_REARRANGED = {
-    "bloom": ("query_key_value",),
-    "falcon": ("query_key_value",),
-    "gpt_neox": ("query_key_value",),
-    "persimmon": ("query_key_value",),
-    "gpt2": ("c_attn", "c_proj", "c_fc"),
-}
+# These models store q, k and v head by head, and vLLM sorts the rows as it loads them.
+INTERLEAVED = dict.fromkeys(["bloom", "falcon"], ("query_key_value",))
+# And these store [inputs, outputs].
+TRANSPOSED = dict.fromkeys(["gpt2", "gpt-sw3"], ("c_attn", "c_proj", "c_fc"))
 # vLLM permutes the rows within each head of Mistral's queries and keys, for the rotary embedding.
 # That is harmless while a head lies in one block.
 _SHUFFLED_HEADS = ("wq", "wk")
 
 
 def is_rearranged(weight: Weight, block: Block, config: ModelConfig) -> bool:
+    """Whether stock vLLM may move its elements away from their scales."""
+    if weight.projection in (INTERLEAVED | TRANSPOSED).get(config.model_type, ()):
+        return block != TENSOR_BLOCK
+    return _loses_its_scales(weight, block, config)
+
+
+def _loses_its_scales(weight: Weight, block: Block, config: ModelConfig) -> bool:
+    """With our method too."""
     if block == TENSOR_BLOCK:  # its one scale fits wherever an element goes
         return False
-    if weight.projection in _REARRANGED.get(config.model_type, ()):
-        return True
+    if weight.projection in TRANSPOSED.get(config.model_type, ()):
+        return block[0] != block[1]
     if weight.projection in _SHUFFLED_HEADS and ".attention." in weight.name:
         if block[0] == 1:  # vLLM permutes only per-channel scales, and only under this name
             return not (block[1] == -1 and str(weight.scale).endswith(".qscale_weight"))
@@ -68,8 +73,6 @@ def stacked_biases(module: str) -> CheckpointError:
 
 
 def check_servable(weights: Collection[Weight], config: ModelConfig) -> None:
-    if config.model_type.startswith("deepseek_v4"):
-        raise CheckpointError(f"vLLM runs {config.model_type} on kernels of its own. {WITHOUT_US}.")
     check_experts(weight for weight in weights if weight.encoding)
     _check_mixed_experts(weights)
     first_of_kernel: dict[str, Weight] = {}
@@ -97,14 +100,15 @@ def _check_mixed_experts(weights: Collection[Weight]) -> None:
 
 def _flaw(weight: Weight, block: Block, config: ModelConfig) -> str | None:
     name, rows = weight.name, weight.matrix_shape[0]
-    if is_embedding_or_head(weight.module) and weight.projection != TIED_HEAD:
+    is_taken = weight.projection == TIED_HEAD or (weight.is_embedding and weight.scale)
+    if is_embedding_or_head(weight.module) and not is_taken:
         return f"{name} {NO_METHOD}"
-    if weight.shares_scale:
+    if weight.shares_scale and config.model_type != "llama4":
         return f"{weight.scale} is one scale for all experts, which vLLM does not pass on to us"
     # vLLM gives half of the scales to the gate and half to up, wherever the blocks lie.
     is_joined = weight.is_expert and weight.projection == "gate_up_proj"
     if is_joined and block[0] > 1 and rows % (2 * block[0]):
         return f"{name} joins gate and up at row {rows // 2}, inside a {block[0]}-block"
-    if is_rearranged(weight, block, config):
+    if _loses_its_scales(weight, block, config):
         return f"vLLM rearranges {name} as it loads, but not its scales"
     return None

@@ -13,6 +13,8 @@ from blockfp8.checkpoint.files import Files, Folder, Header, leaves_folder
 # How each layout begins its files' names. Mistral's repositories often hold both.
 TRANSFORMERS, MISTRAL = "model", "consolidated"
 INDEX_SUFFIX = ".safetensors.index.json"
+# One rank's parameters, as `save_sharded_state` writes them.
+_SAVED_STATE = re.compile(r".*(rank|tp)[-_]?\d+.*part[-_]?\d+\.safetensors")
 _NUMBERED = re.compile(r"(?P<stem>.*-)(?P<number>\d+)-of-(?P<count>\d{1,5})\.safetensors")
 
 
@@ -91,6 +93,8 @@ def read_headers(files: Files, layout: str, entry: str | None) -> dict[str, Head
         error = NoHeaders if missing == shards else CheckpointError
         others = f", and so are {len(missing) - 1} other shards" if missing[1:] else ""
         raise error(f"{missing[0]} is missing{others}")
+    if all(map(_SAVED_STATE.fullmatch, shards)):
+        raise NoHeaders(f"{shards[0]} is a saved state, for vLLM's --load-format sharded_state")
 
     for shard in shards if index else ():
         try:

@@ -6,15 +6,21 @@ from typing import NamedTuple
 
 from blockfp8.checkpoint.dialects import INSTEAD
 from blockfp8.checkpoint.errors import CheckpointError
-from blockfp8.checkpoint.files import DTYPES, Header
+from blockfp8.checkpoint.files import DTYPES, FNUZ, Header
 from blockfp8.checkpoint.names import MAX_NAME_LENGTH
-from blockfp8.checkpoint.roles import fused_with, is_cut_by_column
-from blockfp8.checkpoint.scales import SCALE_DTYPES, WEIGHT_SCALES, companion, find_block
+from blockfp8.checkpoint.roles import fused_with, is_cut_by_column, is_embedding
+from blockfp8.checkpoint.scales import (
+    SCALE_DTYPES,
+    WEIGHT_SCALES,
+    companion,
+    count_grids,
+    find_block,
+)
 from blockfp8.checkpoint.scheme import Scheme
 from blockfp8.formats.base import Encoding, Format
-from blockfp8.formats.fp8 import TENSOR_BLOCK
+from blockfp8.formats.fp8 import FP8, TENSOR_BLOCK
 
-FP8_NAME = "F8_E4M3"
+FP8_NAMES = ("F8_E4M3", "F8_E4M3FNUZ")
 REAL_NAMES = ("BF16", "F16", "F32")
 
 _ONE_EXPERT = re.compile(r"(?P<module>.*\.experts)\.\d+\.(?P<projection>\w+)\.weight")
@@ -23,7 +29,8 @@ _GRANITE_EXPERTS = re.compile(r"(?P<parent>.*moe)\.(?P<side>input|output)_linear
 _STEP_EXPERTS = re.compile(r"(?P<parent>.*\.moe)\.(?P<projection>(gate|up|down)_proj)\.weight")
 # Parts of other ways to quantize, without which a weight would be misread.
 FOREIGN = re.compile(
-    r"\.(qweight|weight_packed|weight_scale_2|weight_global_scale|weight_g_idx|pre_quant_scale)$"
+    r"\.(qweight|weight_packed|weight_scale_2|weight_global_scale|weight_g_idx"
+    r"|pre_quant_scale|input_rotation)$"
 )
 
 
@@ -40,10 +47,19 @@ class Weight(NamedTuple):
     encoding: Encoding | None = None  # if quantized; its block is of [outputs, inputs]
     shares_scale: bool = False  # one scale serves the whole stack
     has_bias: bool = False
+    chunks: int = 0  # if it holds a q, a k and a v for each of so many ranks
 
     @property
     def is_stack(self) -> bool:
         return len(self.header.shape) == 3
+
+    @property
+    def is_embedding(self) -> bool:
+        return is_embedding(self.module)
+
+    @property
+    def is_fnuz(self) -> bool:
+        return DTYPES.get(self.header.dtype) == FNUZ
 
     @property
     def format(self) -> Format | None:
@@ -80,7 +96,9 @@ def joint_encoding(weights: Iterable[Weight]) -> Encoding:
     return Encoding.for_kernels({weight.encoding for weight in weights if weight.encoding})
 
 
-def find_weights(headers: Mapping[str, Header], scheme: Scheme | None) -> dict[str, Weight]:
+def find_weights(
+    headers: Mapping[str, Header], scheme: Scheme | None, qkv_chunks: int = 0
+) -> dict[str, Weight]:
     weights = {}
     for name, header in headers.items():
         if len(name) > MAX_NAME_LENGTH:
@@ -89,8 +107,10 @@ def find_weights(headers: Mapping[str, Header], scheme: Scheme | None) -> dict[s
             raise CheckpointError(f"{name} belongs to another kind of quantization. {INSTEAD}")
         if weight := _as_weight(name, headers):
             weight = weight._replace(has_bias=companion(name, "bias") in headers)
+            if weight.projection == "qkv_proj":
+                weight = weight._replace(chunks=qkv_chunks)
             weights[name] = _with_encoding(weight, headers, scheme)
-        elif header.dtype == FP8_NAME:
+        elif header.dtype in FP8_NAMES:
             raise CheckpointError(f"{name} is FP8, but is no linear layer's or expert's weight")
         if name.endswith((".weight_scale_inv", ".weight_scale")):
             weight_name = name.rpartition(".")[0] + ".weight"
@@ -139,12 +159,13 @@ def _with_encoding(weight: Weight, headers: Mapping[str, Header], scheme: Scheme
         if scales and not scales[0].endswith(".scale"):  # some routers have a `scale` of their own
             raise unquantized_with_scale(name, dtype, scales[0])
         return weight
-    if dtype == FP8_NAME and not scheme:
+    if dtype in FP8_NAMES and not scheme:
         raise CheckpointError(
             f"{name} is FP8, but the checkpoint has no quantization_config that says how to read it"
         )
     declared = (*scheme.fp8_encodings, *scheme.other_encodings) if scheme else ()
-    encodings = [each for each in declared if each.format.dtype == DTYPES.get(dtype)]
+    served_dtype = FP8 if weight.is_fnuz else DTYPES.get(dtype)
+    encodings = [each for each in declared if each.format.dtype == served_dtype]
     if not (scheme and encodings):
         raise CheckpointError(f"{name} is {dtype}, neither FP8 (e4m3) nor unquantized. {INSTEAD}")
     if not (format := encodings[0].format).has_scale_tensor:
@@ -163,8 +184,11 @@ def _with_encoding(weight: Weight, headers: Mapping[str, Header], scheme: Scheme
     if DTYPES.get(scale.dtype) not in SCALE_DTYPES:
         raise CheckpointError(f"{scales[0]} is {scale.dtype}, which is no type of scale")
     stored = [weight.as_stored(each.block) for each in encodings]
-    is_shared = weight.is_stack and scale.shape == () and TENSOR_BLOCK in stored
-    block = TENSOR_BLOCK if is_shared else find_block(scales[0], scale.shape, weight.shape, stored)
+    is_shared = weight.is_stack and scale.shape in ((), (1,)) and TENSOR_BLOCK in stored
+    shapes = [scale.shape, weight.shape]
+    if (grids := count_grids(scale.shape, weight.matrix_shape, stored, weight.chunks or 1)) > 1:
+        shapes = [(rows // grids, columns) for rows, columns in shapes]
+    block = TENSOR_BLOCK if is_shared else find_block(scales[0], shapes[0], shapes[1], stored)
     encoding = encodings[stored.index(block)]
     return weight._replace(scale=scales[0], encoding=encoding, shares_scale=is_shared)
 

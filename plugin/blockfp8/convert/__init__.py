@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -44,13 +44,15 @@ class Conversion:
         files, layout, config, scheme = read_description(model)
         self._entry = transformers_entry(files, layout, config.fields.get(WEIGHTS_KEY))
         self._source = read_checkpoint(files, layout, config, scheme, self._entry)
+        _check_readable(self._source.weights.values())
         self._shards = shards = {header.file for header in self._source.headers.values()}
         self._own_files = sorted({config_name(layout), *filter(None, [self._entry]), *shards})
         self._target = target = choose_target(self._source, request)
 
         groups = list(Planner(self._source, target).groups())
         outputs = {name: header for group in groups for name, header in group.outputs.items()}
-        written = find_weights(outputs, target.scheme).values()
+        written = find_weights(outputs, target.scheme, config.qkv_chunks).values()
+        _check_order(written)
         self._scheme = target.scheme
         if target.scheme:
             check_servable(written, config)
@@ -94,6 +96,22 @@ class Conversion:
             return source
         folder = source.files.download(self._own_files)
         return read_checkpoint(folder, source.layout, source.config, source.scheme, self._entry)
+
+
+def _check_readable(weights: Iterable[Weight]) -> None:
+    for weight in weights:
+        if weight.is_fnuz:
+            raise CheckpointError(f"{weight.name} is e4m3fnuz, which only `vllm serve` reads")
+        _check_order([weight])
+
+
+def _check_order(weights: Iterable[Weight]) -> None:
+    for weight in weights:
+        if weight.chunks and weight.encoding:
+            raise CheckpointError(
+                f"vLLM takes the rows of {weight.name} in one order in FP8, and in another "
+                "unquantized. Serve an FP8 model as it is; for another, add `--ignore qkv_proj`."
+            )
 
 
 def _format_name(weight: Weight) -> str:

@@ -47,6 +47,8 @@ def _cause(weight: Weight, block: Block, dialect: str, source: Checkpoint) -> st
     config = source.config
     if config.model_type in _NOT_LINEAR:
         return "are not plain linear layers in transformers"
+    if weight.is_embedding:
+        return "are embeddings, which other libraries read only unquantized"
     if is_rearranged(weight, block, config):
         return "are reordered by vLLM without their scales"
     if needs_a_stack(weight, config):

@@ -223,7 +223,12 @@ def _same_values(source: Checkpoint, scheme: Scheme, request: Request) -> Scheme
         return replace(scheme, blocks=_MXFP8.blocks, dialect=_MXFP8.dialect)
     if request.format == "mxfp8" or mxfp8.FORMAT in formats:
         raise _from_the_source(request, sorted(format.name for format in formats))
-    blocks = {block for format, block in stored if format is fp8.FORMAT}
+    # Other libraries know only the usual blocks, over which any other's scales can be repeated.
+    blocks = {
+        block if block in (*format.blocks, TENSOR_BLOCK) else format.kernel_block([block])
+        for format, block in stored
+        if format is fp8.FORMAT
+    }
     if request.format == "q3k":
         block = ACTIVATION_BLOCK if any(height == 1 for height, _ in blocks) else WEIGHT_BLOCK
     elif q3k.ENCODING in stored:

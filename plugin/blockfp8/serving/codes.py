@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from blockfp8.checkpoint.errors import CheckpointError
+from blockfp8.checkpoint.files import FNUZ
 from blockfp8.checkpoint.servable import DEQUANTIZE
 from blockfp8.formats.fp8 import FP8, REAL_DTYPES
 
@@ -22,7 +23,7 @@ class _Codes(Tensor):
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if func is Tensor.copy_ and args[1].dtype == FP8 and args[0].dtype in REAL_DTYPES:
+        if func is Tensor.copy_ and args[1].dtype in (FP8, FNUZ) and args[0].dtype in REAL_DTYPES:
             raise CheckpointError(
                 f"{args[1].tensor_name} is FP8, but this model's code holds it unquantized and "
                 f"would not apply its scale. {DEQUANTIZE}"
@@ -36,7 +37,7 @@ class _Codes(Tensor):
 def protect_codes(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
     for name, tensor in tensors:
         is_scale = "scale" in name.rpartition(".")[2]  # NVFP4's are FP8 too
-        if tensor.dtype == FP8 and type(tensor) is Tensor and not is_scale:
+        if tensor.dtype in (FP8, FNUZ) and type(tensor) is Tensor and not is_scale:
             attributes, tensor = vars(tensor), tensor.as_subclass(_Codes)
             vars(tensor).update(attributes, tensor_name=name)
         yield name, tensor

@@ -12,9 +12,10 @@ from vllm.model_executor.layers.quantization.base_config import (
     QuantizeMethodBase,
 )
 
-from blockfp8.checkpoint.dialects import WITHOUT_US, read_scheme
+from blockfp8.checkpoint.dialects import DEEPSEEK_V4, WITHOUT_US, read_scheme
 from blockfp8.checkpoint.errors import CheckpointError, NoHeaders
 from blockfp8.checkpoint.files import find_files
+from blockfp8.checkpoint.handover import find_handover
 from blockfp8.checkpoint.mamba import vllms_name
 from blockfp8.checkpoint.model import Checkpoint, ModelConfig, read_checkpoint
 from blockfp8.checkpoint.names import NameList
@@ -22,29 +23,40 @@ from blockfp8.checkpoint.plan import Plan
 from blockfp8.checkpoint.roles import may_quantize, with_fused_layers
 from blockfp8.checkpoint.scales import KV_CACHE_SCALE
 from blockfp8.checkpoint.scheme import Scheme
-from blockfp8.checkpoint.servable import NO_METHOD, check_servable, stacked_biases
+from blockfp8.checkpoint.servable import (
+    INTERLEAVED,
+    NO_METHOD,
+    TRANSPOSED,
+    check_servable,
+    stacked_biases,
+)
 from blockfp8.checkpoint.shards import layouts
 from blockfp8.formats.fp8 import BLOCKWISE, FP8
 from blockfp8.serving import MISTRAL_ARCHITECTURE, NAME
 from blockfp8.serving.mamba import restore_loaders
 from blockfp8.serving.options import read_options
 from blockfp8.serving.other_method import OtherMethod
+from blockfp8.serving.recoding import Recoder
 from blockfp8.serving.trainer import UpdateQuantizer
 
 if TYPE_CHECKING:
+    from blockfp8.serving.fused_qkv import ChunkedQkv, InterleavedQkv
     from blockfp8.serving.source import Source
 
 logger = logging.getLogger(__name__)
+
+# vLLM reads ModelOpt's wish for an FP8 KV cache by itself, and leaves Quark's to the user.
+_KV_BY_FLAG = "modelopt", "quark"
 
 
 class BlockFp8Config(QuantizationConfig):
     """vLLM builds this with no scheme for an unquantized checkpoint, which is quantized at load."""
 
     def __new__(cls, *_: Any, **__: Any) -> "BlockFp8Config":
-        """A worker gets here as it unpickles its config, in time to register our model loader."""
-        from blockfp8.serving.model_loader import register_loader
+        """A worker gets here as it unpickles its config, in time to register our model loaders."""
+        from blockfp8.serving.model_loader import register_loaders
 
-        register_loader()
+        register_loaders()
         return super().__new__(cls)
 
     def __init__(self, scheme: Scheme | None = None, other: OtherMethod | None = None) -> None:
@@ -52,7 +64,9 @@ class BlockFp8Config(QuantizationConfig):
         self.scheme, self._other = scheme, other
         self._may_have_kv_scales = True  # until the headers tell
         self.plan = Plan((), scheme)
-        self._model_type = ""
+        self._model = ModelConfig({})
+        self.fused_qkv: ChunkedQkv | InterleavedQkv | None = None  # once a layer needs one
+        self._recode = Recoder()
         self._renames: list[Any] = []
         self._quantize_updates = UpdateQuantizer()
 
@@ -82,7 +96,18 @@ class BlockFp8Config(QuantizationConfig):
     def override_quantization_method(
         cls, hf_quant_cfg: dict[str, Any], user_quant: str | None, hf_config: Any = None
     ) -> str | None:
-        return NAME if user_quant == NAME else None
+        from vllm.platforms import current_platform
+
+        if user_quant != NAME:
+            return None
+        config = ModelConfig(hf_config.to_dict() if hf_config else {})
+        if not (handover := find_handover(hf_quant_cfg, config)):
+            return NAME
+        method, cause = handover
+        if current_platform.is_cpu():
+            raise CheckpointError(f"this model needs vLLM's {method} and so a GPU, since {cause}")
+        logger.warning("blockfp8: the whole model runs on vLLM's %s, since %s.", method, cause)
+        return method
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "BlockFp8Config":
@@ -95,11 +120,18 @@ class BlockFp8Config(QuantizationConfig):
         self, model_name: str, hf_config: Any = None, revision: str | None = None
     ) -> None:
         config = ModelConfig(hf_config.to_dict() if hf_config else {})
-        config.check_expert_dtype()
-        self._model_type = config.model_type
+        if not self._is_deepseek_v4:
+            config.check_expert_dtype()
+            if config.is_deepseek_v4:
+                raise CheckpointError(
+                    f"blockfp8 serves {config.model_type} only with quant_method fp8. {WITHOUT_US}."
+                )
+        self._model = config
         found = self._read_checkpoints(model_name, revision, config)
         weights = [weight for checkpoint in found for weight in checkpoint.weights.values()]
         check_servable(weights, config)
+        self._recode = Recoder(weights)
+        weights = [w._replace(scale=None, encoding=None) if w.is_embedding else w for w in weights]
         self.plan = Plan(weights, self.scheme, [m for each in found for m in each.other_modules])
         if found:
             names = (name for checkpoint in found for name in checkpoint.headers)
@@ -107,7 +139,7 @@ class BlockFp8Config(QuantizationConfig):
         if self._other:
             from blockfp8.serving.renames import UnusedScaleFilter
 
-            if not any(weight.encoding for weight in weights):
+            if found and not any(weight.encoding for weight in weights):
                 raise CheckpointError(f"none of this checkpoint's weights is FP8. {WITHOUT_US}.")
             self._other.config.maybe_update_config(model_name, hf_config, revision)
             self._drop_unused_scales = UnusedScaleFilter(weights)
@@ -130,11 +162,11 @@ class BlockFp8Config(QuantizationConfig):
 
     @property
     def kv_cache_scheme(self) -> dict[str, str] | None:
-        """With one, vLLM makes the KV cache FP8 by default. It reads ModelOpt's wish by itself."""
+        """With one, vLLM makes the KV cache FP8 by default."""
         from vllm.platforms import current_platform
 
         scheme = self.scheme
-        is_asked = scheme and scheme.has_kv_cache_scales and scheme.dialect != "modelopt"
+        is_asked = scheme and scheme.has_kv_cache_scales and scheme.dialect not in _KV_BY_FLAG
         return {"strategy": "tensor"} if is_asked and not current_platform.is_cpu() else None
 
     def spellings(self, name: str) -> list[str]:
@@ -165,12 +197,12 @@ class BlockFp8Config(QuantizationConfig):
         settings = get_current_vllm_config_or_none()
         layers = settings.compilation_config.static_forward_context if settings else {}
         load_kv_scales = partial(load_mla_scales, self, layers)
-        transforms = [self._quantize_updates, load_kv_scales, protect_codes]
-        mapper |= WeightsMapper(weights_transforms=transforms)
+        transforms = self._recode, self._quantize_updates, self.fused_qkv, load_kv_scales
+        mapper |= WeightsMapper(weights_transforms=[*filter(None, transforms), protect_codes])
         if self._other:
             mapper |= WeightsMapper(weights_transforms=[self._drop_unused_scales])
             return mapper | self._other.config.get_checkpoint_weight_mapper()
-        return mapper | scale_mapper(self.plan, self._model_type)
+        return mapper | scale_mapper(self.plan, self._model.model_type)
 
     @staticmethod
     def get_cache_scale_mapper() -> Any:
@@ -194,15 +226,15 @@ class BlockFp8Config(QuantizationConfig):
         parent, dot, leaf = prefix.rpartition(".")
         fused = self.packed_modules_mapping if isinstance(layer, LinearBase) else {}
         parts = [parent + dot + part for part in fused.get(leaf, [leaf])]
-        if self._other and self.plan.is_in_other_format(prefix, parts):
+        if self._other and self._is_left_to_vllm(layer, prefix, parts):
             return self._other.for_layer(layer, prefix, self.packed_modules_mapping)
         is_head = isinstance(layer, ParallelLMHead) and self.plan.is_stored_quantized(prefix)
         if isinstance(layer, LinearBase) or is_head:
             if source := self._source(prefix, parts):
-                return BlockFp8LinearMethod(source, prefix, parts)
+                return BlockFp8LinearMethod(self._as_loaded(layer, prefix, source), prefix, parts)
             return unquantized_method(layer)
         if isinstance(layer, RoutedExperts) and (source := self._source(prefix, parts)):
-            if self._model_type == "gpt_oss":
+            if self._model.model_type == "gpt_oss":
                 raise stacked_biases(prefix)
             source = replace(source, unquantized_parts=self.plan.unquantized_experts(prefix))
             down = replace(source, stored=self.plan.down_encodings(prefix) or source.stored)
@@ -215,6 +247,44 @@ class BlockFp8Config(QuantizationConfig):
             raise CheckpointError(f"{prefix}.weight {NO_METHOD}")
         return None
 
+    @property
+    def _is_deepseek_v4(self) -> bool:
+        """By its method's name, since a draft has another model type."""
+        return bool(self._other and self._other.name == DEEPSEEK_V4)
+
+    def _is_left_to_vllm(self, layer: Any, prefix: str, parts: list[str]) -> bool:
+        from vllm.model_executor.layers.fused_moe import RoutedExperts
+
+        if self._is_deepseek_v4:
+            if prefix.endswith(".wo_a"):  # whose weight goes straight into a kernel of vLLM's
+                return bool(self.plan.encodings(prefix, parts))
+            if isinstance(layer, RoutedExperts):
+                return bool(self._model.fields.get("expert_dtype", "fp4") == "fp4")
+        return self.plan.is_in_other_format(prefix, parts)
+
+    def _as_loaded(self, layer: Any, prefix: str, source: "Source") -> "Source":
+        """Some models' code rearranges a stored weight on its way to the layer."""
+        from vllm.model_executor.layers.linear import QKVParallelLinear
+
+        from blockfp8.serving.fused_qkv import ChunkedQkv, InterleavedQkv
+
+        model, projection = self._model, prefix.rpartition(".")[2]
+        if not (self.scheme and source.encoding.format.has_scale_tensor):
+            return source
+        if projection in TRANSPOSED.get(model.model_type, ()):
+            return replace(source, is_transposed=True)
+        if not isinstance(layer, QKVParallelLinear):  # as under --model-impl transformers
+            return source
+        is_said = model.text.get("attention_projection_layout") == "fused_qkv"
+        is_stored_fused = prefix in self.plan.stored_names or is_said
+        if projection in INTERLEAVED.get(model.model_type, ()):
+            self.fused_qkv = self.fused_qkv or InterleavedQkv()
+        elif projection == "qkv_proj" and model.qkv_chunks and is_stored_fused:
+            self.fused_qkv = self.fused_qkv or ChunkedQkv(model.qkv_chunks)
+        else:
+            return source
+        return self.fused_qkv.adopt(layer, prefix, source)
+
     def _read_checkpoints(
         self, model: str, revision: str | None, config: ModelConfig
     ) -> list[Checkpoint]:
@@ -223,7 +293,8 @@ class BlockFp8Config(QuantizationConfig):
             # Which of two layouts vLLM loads is not known yet. Their names differ.
             return [read_checkpoint(files, each, config, self.scheme) for each in layouts(files)]
         except NoHeaders as cause:
-            if self.scheme and (self.scheme.other_encodings or self._other):
+            is_mixed = self._other and not self._is_deepseek_v4  # whose config tells
+            if self.scheme and (self.scheme.other_encodings or is_mixed):
                 raise NoHeaders(f"only its tensors tell each layer's format, but {cause}") from None
             if self.scheme:
                 logger.info("blockfp8: going by the config's list of modules, since %s", cause)

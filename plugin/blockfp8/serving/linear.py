@@ -9,13 +9,14 @@ from vllm import envs
 from vllm.model_executor.layers.linear import LinearMethodBase, linear_batch_invariant
 from vllm.platforms import current_platform
 
+from blockfp8.backends.base import Packed
 from blockfp8.backends.variants import Gemm, Work
 from blockfp8.formats.fp8 import FP8
 from blockfp8.ops.choice import chooser
 from blockfp8.ops.packing import Placement
 from blockfp8.ops.warmup import Warmup
 from blockfp8.serving import mamba, summary
-from blockfp8.serving.backend import choose_backend, settle_operands
+from blockfp8.serving.backend import choose_backend, require_like_scales
 from blockfp8.serving.compile_cache import CacheKey
 from blockfp8.serving.fusion import FusedQuantizer
 from blockfp8.serving.linear_loader import LinearLoader, Loaded, MixedRuns
@@ -31,6 +32,7 @@ class BlockFp8LinearMethod(LinearMethodBase):
         self.placement = Placement(lead=0, outputs=())  # until the weights are packed
         self.mixed_runs: MixedRuns = ()
         self.fused_quantizer: FusedQuantizer | None = None
+        self._is_prepared = False
         self._unquantized_linear = torch.nn.functional.linear
         if envs.VLLM_BATCH_INVARIANT and current_platform.is_cuda_alike():
             self._unquantized_linear = linear_batch_invariant
@@ -57,6 +59,8 @@ class BlockFp8LinearMethod(LinearMethodBase):
         )
         weight, scales = source.parameters(loader.padded_shape)
         vars(weight).update(output_dim=0, **extra_weight_attrs)
+        if source.scales_move_with_rows:
+            vars(scales)["output_dim"] = 0
         if scales.numel():  # so that a layerwise update packs the layer once it is whole
             vars(scales)["weight_loader_numel"] = loader.part_count
         loaded = {"weight": weight} | ({self.scale_name: scales} if source.scheme else {})
@@ -66,26 +70,41 @@ class BlockFp8LinearMethod(LinearMethodBase):
         mamba.watch_loaders(layer, self.name)
         summary.expect(layer, self)
 
+    @property
+    def layout(self) -> tuple[object, ...]:
+        """What the packed parameters mean, beyond their shapes."""
+        return self.backend.name, self.source.encoding.name, self.placement, self.mixed_runs
+
     def process_weights_after_loading(self, layer: Any) -> None:
+        self.pack(layer)
+        if not self._is_prepared:
+            self._prepare(layer)
+            self._is_prepared = True
+
+    def pack(self, layer: Any) -> None:
         if not self.weights.is_due():
             return
-        loaded, is_first = self.loader.take(layer.weight.data), not self.weights.has_served
-        if is_first:
+        loaded = self.loader.take(layer.weight.data)
+        if not self.weights.has_served:
             self.placement, self.mixed_runs = loaded.placement, loaded.mixed_runs
         self._require_same_graph(loaded)
 
         packed = self.backend.pack(loaded.weight)
-        self.operands = settle_operands(self.name, self.operands, packed, is_first)
+        require_like_scales(self.name, self.operands, packed.scales)
         parameters = {"weight": packed.codes, self.scale_name: packed.scales}
         if loaded.unquantized:
             parameters["unquantized_weight"] = torch.cat(tuple(loaded.unquantized))
         self.weights.install(parameters)
-        if not is_first:
-            return
 
-        recipe = self.backend.name, str(self.operands), self.placement, self.mixed_runs
-        self.cache_key.add(self.name, list(parameters), packed.codes.shape, recipe)
-        rows, columns = self.shape[0] - sum(map(len, loaded.unquantized)), self.shape[1]
+    def _prepare(self, layer: Any) -> None:
+        """Once, when the first weights lie packed."""
+        scales = getattr(layer, self.scale_name).data
+        packed = Packed(layer.weight.data, scales, self.source.encoding)
+        self.operands = self.operands.with_scales(scales)
+        recipe = str(self.operands), self.layout
+        self.cache_key.add(self.name, self.scale_name, packed.codes.shape, recipe)
+        rows, columns = self.shape
+        rows -= sum(size for is_unquantized, size in self.mixed_runs if is_unquantized)
         if not self.mixed_runs:  # whose unquantized parts need the real input
             lead = self.placement.lead
             self.fused_quantizer = FusedQuantizer.of(layer, self.name, self.operands, columns, lead)

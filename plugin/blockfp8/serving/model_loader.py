@@ -9,10 +9,19 @@ from torch import Tensor, nn
 from vllm.config import LoadConfig, ModelConfig, get_current_vllm_config_or_none
 from vllm.model_executor import model_loader
 from vllm.model_executor.layers.attention import MLAAttention
-from vllm.model_executor.model_loader import DefaultModelLoader
+from vllm.model_executor.model_loader import (
+    DefaultModelLoader,
+    ShardedStateLoader,
+    TensorizerLoader,
+)
 
 from blockfp8.serving import NAME
 from blockfp8.serving.kv_scales import load_mla_scales
+from blockfp8.serving.saved_state import (
+    BlockFp8StateLoader,
+    BlockFp8TensorizerLoader,
+    record_layouts,
+)
 
 
 class BlockFp8ModelLoader(DefaultModelLoader):
@@ -34,6 +43,8 @@ class BlockFp8ModelLoader(DefaultModelLoader):
             super().load_weights(model, model_config)
         finally:
             self.enable_weights_track = asked
+        if model_config.quantization == NAME:
+            record_layouts(model)
 
     def track_weights_loading(
         self, model: nn.Module, loaded_weights: set[str] | None, quantized: bool = False
@@ -51,21 +62,35 @@ class BlockFp8ModelLoader(DefaultModelLoader):
         tensors = super().get_all_weights(model_config, model)
         if model_config.quantization != NAME:
             return tensors
-        follow = _load_draft_scales if model_config.runner_type == "draft" else _check_ignore
-        return follow(model, tensors)
+        if model_config.runner_type != "draft":
+            return _check_ignore(model, tensors)
+        return _load_draft_scales(model, _split_draft_qkv(model, tensors))
 
 
 @cache
-def register_loader() -> None:
-    """In the default loader's place, for each load format that no other plugin has taken."""
+def register_loaders() -> None:
+    """Each in its base's place, for each load format that no other plugin has taken."""
+    ours = {
+        DefaultModelLoader: BlockFp8ModelLoader,
+        ShardedStateLoader: BlockFp8StateLoader,
+        TensorizerLoader: BlockFp8TensorizerLoader,
+    }
     logger = logging.getLogger(model_loader.__name__)
     was_disabled, logger.disabled = logger.disabled, True  # it would warn of each format
     try:
         for load_format, loader in list(model_loader._LOAD_FORMAT_TO_MODEL_LOADER.items()):
-            if loader is DefaultModelLoader:
-                model_loader.register_model_loader(load_format)(BlockFp8ModelLoader)
+            if loader in ours:
+                model_loader.register_model_loader(load_format)(ours[loader])
     finally:
         logger.disabled = was_disabled
+
+
+def _split_draft_qkv(
+    draft: nn.Module, tensors: Iterator[tuple[str, Tensor]]
+) -> Iterator[tuple[str, Tensor]]:
+    configs = (getattr(layer, "quant_config", None) for layer in draft.modules())
+    split = next(filter(None, (getattr(config, "fused_qkv", None) for config in configs)), None)
+    return split(tensors) if split else tensors
 
 
 def _load_draft_scales(

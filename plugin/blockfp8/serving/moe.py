@@ -12,13 +12,14 @@ from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEM
 from vllm.model_executor.layers.fused_moe.oracle.base import make_moe_kernel
 from vllm.platforms import current_platform
 
+from blockfp8.backends.base import Packed
 from blockfp8.backends.variants import Gemm, Work
 from blockfp8.formats.fp8 import E4M3, E4M3_POW2, FP8, GROUP, WEIGHT_BLOCK
 from blockfp8.ops.choice import chooser
 from blockfp8.ops.experts import ExpertsRecipe
 from blockfp8.ops.warmup import Warmup
 from blockfp8.serving import summary
-from blockfp8.serving.backend import choose_backend, settle_operands
+from blockfp8.serving.backend import choose_backend, require_like_scales
 from blockfp8.serving.compile_cache import CacheKey
 from blockfp8.serving.expert_activations import is_fused
 from blockfp8.serving.modular_kernel import (
@@ -46,6 +47,7 @@ class BlockFp8MoEMethod(FusedMoEMethodBase):
             )
         self.sources, scale = (source, down_source), source.scale_name
         self.names = "w13_weight", f"w13_{scale}", "w2_weight", f"w2_{scale}"
+        self._is_prepared = False
 
     def create_weights(
         self,
@@ -100,23 +102,43 @@ class BlockFp8MoEMethod(FusedMoEMethodBase):
             and not (self.moe.is_lora_enabled or self.sources[0].unquantized_parts)
         )
 
+    @property
+    def layout(self) -> tuple[object, ...]:
+        """What the packed parameters mean, beyond their shapes."""
+        encodings = [source.encoding.name for source in self.sources]
+        return self.backend.name, encodings, self.loader.share
+
     def process_weights_after_loading(self, layer: Any) -> None:
+        self.pack(layer)
+        if not self._is_prepared:
+            self._prepare(layer)
+            self._is_prepared = True
+
+    def pack(self, layer: Any) -> None:
+        if not self.weights.has_served:
+            self.loader.notice_filled_scales()
         if not self.weights.is_due():
             return
         stacks, unquantized = self.loader.take()
         first, second = map(self.backend.pack, stacks)
-        is_first = not self.weights.has_served
+        for operands, weight in zip(self.operands, (first, second), strict=True):
+            require_like_scales(layer.layer_name, operands, weight.scales)
+        packed_tensors = dict(zip(self.names, (*first[:2], *second[:2]), strict=True))
+        self.weights.install(packed_tensors | unquantized)
+
+    def _prepare(self, layer: Any) -> None:
+        """Once, when the first weights lie packed."""
+        tensors = [getattr(layer, name).data for name in self.names]
+        first, second = (
+            Packed(codes, scales, source.encoding)
+            for codes, scales, source in zip(tensors[::2], tensors[1::2], self.sources, strict=True)
+        )
         self.operands = [
-            settle_operands(layer.layer_name, operands, weight, is_first)
+            operands.with_scales(weight.scales)
             for operands, weight in zip(self.operands, (first, second), strict=True)
         ]
         if self._gets_fp8():  # not every dispatcher rounds its scales to powers of two
             self.operands[0] = self.operands[0]._replace(is_pow2=False)
-        packed_tensors = dict(zip(self.names, (*first[:2], *second[:2]), strict=True))
-        self.weights.install(packed_tensors | unquantized)
-        if not is_first:
-            return
-
         experts, hidden_size = len(first.codes), self.moe.hidden_dim_unpadded
         weights = experts * hidden_size * self.loader.own_width
         parts = [(first, self.moe.w13_num_shards * weights), (second, weights)]

@@ -12,7 +12,7 @@ from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 
 from blockfp8.checkpoint.errors import CheckpointError
 from blockfp8.formats import Quantized
-from blockfp8.formats.fp8 import REAL_DTYPES, ceil_div
+from blockfp8.formats.fp8 import REAL_DTYPES, TENSOR_BLOCK, ceil_div
 from blockfp8.formats.grid import expert_share
 from blockfp8.serving.source import Source, parameter
 
@@ -64,6 +64,11 @@ class ExpertsLoader:
         self.load_scales = self._as_vllm_loader(self._load_scales)
         self.load_bias = self._as_vllm_loader(self._load_bias)
 
+    @property
+    def share(self) -> tuple[object, ...]:
+        """Which experts this rank holds, and which blocks of each."""
+        return self._own_experts(), self._first_block, self.own_width
+
     def bias_parameters(self, experts: int, dtype: torch.dtype) -> dict[str, nn.Parameter]:
         shapes = self.shapes.items() if self._layer.moe_config.has_bias else ()
         return {
@@ -81,6 +86,16 @@ class ExpertsLoader:
         for name, (_, projection) in self.unquantized.items():
             self._reals[name] = self._zeros(projection, layer.w2_weight.device)
         self._arrived = set(self._expected())
+
+    def notice_filled_scales(self) -> None:
+        """Llama 4's code writes ModelOpt's one scale for all experts straight over our NaN."""
+        for projection in self._projection_names:
+            scales, experts = self._parameters(projection)[1].data, self._own_experts()
+            source = self._sources[projection]
+            is_per_tensor = {each.block for each in source.stored} == {TENSOR_BLOCK}
+            if is_per_tensor and scales.numel() and scales.min() == scales.max():
+                source.read_scales(self._layer.layer_name, scales)
+                self._arrived |= {(expert, projection, self._scale_name) for expert in experts}
 
     def missing(self) -> str | None:
         """The name of a tensor that has not arrived."""

@@ -1,4 +1,4 @@
-"""Leaves the layers of a mixed checkpoint that are not FP8 to vLLM's own quantization method."""
+"""Leaves the layers of a mixed checkpoint that are not ours to vLLM's own quantization method."""
 
 from copy import deepcopy
 from typing import Any
@@ -15,7 +15,7 @@ class OtherMethod:
         from blockfp8.serving import summary
 
         self.config.packed_modules_mapping = fused
-        failure = f"{prefix} is not FP8, and vLLM's {self.name} method"
+        failure = f"{prefix} is left to vLLM's {self.name} method, which"
         try:
             method = self.config.get_quant_method(layer, prefix)
         except (ValueError, RuntimeError, AssertionError, KeyError) as error:

@@ -34,6 +34,7 @@ def scale_mapper(plan: Plan, model_type: str) -> WeightsMapper:
                 renames[f"moe.{granites}.{theirs}"] = f"moe.{target}"
     for unused in *INPUT_SCALES[:2], *ZERO_POINTS:
         renames[f".{unused}"] = renames[companion("_proj", unused)] = None
+    renames |= dict.fromkeys(["w13_input_scale", "w2_input_scale"])  # as Llama 4's code names them
     return WeightsMapper(weights_transforms=[_spread_shared_scales], orig_to_new_suffix=renames)
 
 

@@ -30,6 +30,8 @@ class Source:
     stored: frozenset[Encoding] = frozenset([BLOCKWISE])  # those of its tensors, from the headers
     scale_name: str = "weight_scale_inv"
     unquantized_parts: frozenset[str] = frozenset()  # as far as is known before they arrive
+    scales_move_with_rows: bool = False  # as the model's code reorders those
+    is_transposed: bool = False  # the model's code transposes the weight, but not its scales
 
     @cached_property
     def encoding(self) -> Encoding:
@@ -87,11 +89,17 @@ class Source:
         if not self.encoding.format.has_scale_tensor:
             return scales
         blocks = sorted(encoding.block for encoding in self.stored)
-        block = find_block(f"{module}.{self.scale_name}", scales.shape, shape, blocks)
+        name = f"{module}.{self.scale_name}"
+        if self.is_transposed:
+            block = find_block(name, scales.shape, shape[::-1], [b[::-1] for b in blocks])
+            scales = scales.reshape(grid_shape(shape[::-1], block)).T
+        block = find_block(name, scales.shape, shape, blocks)
         return repeat_scales(scales, shape, block, self.encoding.block)
 
     def dummy(self, shape: tuple[int, ...], device: torch.device) -> tuple[Tensor, Tensor]:
         """A weight and its scales, as they could have been stored. Random bytes would hold NaN."""
         format, block = min(self.stored, key=lambda encoding: encoding.block)
         weight, scales = format.to_stored(format.random(shape, block, DUMMY_SIZE, device))
-        return weight, torch.empty(self.scale_shape(shape)) if scales is None else scales
+        if scales is None:
+            return weight, torch.empty(self.scale_shape(shape))
+        return weight, scales.T if self.is_transposed else scales

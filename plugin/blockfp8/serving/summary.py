@@ -69,9 +69,7 @@ def _describe(tally: _Tally) -> str:
     layers = ", ".join(f"{count} {what}" for what, count in tally.layers.items())
     reasons = "".join(f" (not {name}: {reason})" for name, reason in tally.passed_over.items())
     padding = f", {in_units(tally.padding)} of it padding," if tally.padding else ""
-    others = "".join(
-        f" {n} layers in other formats run on vLLM's {m}." for m, n in tally.others.items()
-    )
+    others = "".join(f" {n} other layers run on vLLM's {m}." for m, n in tally.others.items())
     return (
         f"{layers}{reasons}. They take {in_units(tally.packed_bytes)}{padding} and save "
         f"{in_units(tally.unquantized_bytes - tally.packed_bytes)} against unquantized weights."

@@ -32,7 +32,7 @@ class LayerWeights:
     ) -> None:
         """Gives the layer the `loaded` parameters, which `loader` fills."""
         self._loader = loader
-        self._is_dummy = get_current_vllm_config().load_config.load_format == "dummy"
+        self.is_dummy = get_current_vllm_config().load_config.load_format == "dummy"
         self._layer_ref, self._name, self._loaded = weakref.ref(layer), name, tuple(loaded)
         self._live: dict[str, nn.Parameter] = {}  # the packed ones, which CUDA graphs read
         self._layouts: dict[str, tuple[torch.Size, torch.dtype]] = {}  # when packed
@@ -78,7 +78,7 @@ class LayerWeights:
             return False
         self._resume()
         layer = self._layer
-        if self._is_dummy and not self.has_served:
+        if self.is_dummy and not self.has_served:
             self._loader.load_dummy(layer)
         if not (missing := self._loader.missing()):
             return True

@@ -160,9 +160,10 @@ def test_a_refused_config(folder, changes, message):
 
 
 def test_weights_that_vllm_moves_away_from_their_scales(folder):
-    edit_tensors(folder, Form().quantize("h.0.query_key_value.weight", torch.ones(384, 128))[0])
-    edit_config(folder, model_type="falcon")
-    assert "rearranges h.0.query_key_value.weight" in refusal(folder)
+    form = Form(scale_name="weight_scale")
+    edit_tensors(folder, form.quantize("h.0.q_proj.weight", torch.ones(384, 128))[0])
+    edit_config(folder, model_type="llama4")
+    assert "rearranges h.0.q_proj.weight" in refusal(folder)
 
 
 @pytest.mark.parametrize("keep", [0, 5, 100, -1])

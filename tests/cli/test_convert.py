@@ -71,6 +71,12 @@ def test_from_each_dialect_no_value_and_no_scale_changes(tmp_path, source, name)
         scales = (
             scales.view(torch.float8_e8m0fnu) if scales.dtype == torch.uint8 else scales
         ).float()
+    if form.block in [(256, 256), (48, 128)]:  # these are repeated over the usual blocks
+        rows, columns = (
+            torch.arange(0, 384, 1 if form.block[0] % 128 else 128),
+            torch.tensor([0, 128]),
+        )
+        scales = scales[rows // form.block[0]][:, columns // form.block[1]]
     for format, suffix in steps:
         assert "Worst error: 0," in convert(source, tmp_path / format, format)
         written = read_tensors(source := tmp_path / format)

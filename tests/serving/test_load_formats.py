@@ -8,7 +8,7 @@ import torch
 from tests.checkpoint.forms import FORMS, edit_config, edit_tensors, read_config, read_tensors
 from tests.gpusim.simulator import long
 from tests.serving.loading import loaded
-from tests.serving.models import moe_model, random_model, simulate
+from tests.serving.models import moe_model, random_model
 from tests.serving.served import assert_same_model, ours
 from tests.serving.test_dialects import ATTENTION, prepare
 
@@ -75,11 +75,10 @@ def test_tensorizer(tmp_path):
         extra = {"tensorizer_config": {"tensorizer_uri": str(file)}}
         return {"load_format": "tensorizer", "model_loader_extra_config": extra}
 
-    model = random_model("qwen3")
-    model.save_pretrained(source := tmp_path / "source")
+    want = prepare(random_model("qwen3"), source := tmp_path / "source", FORMS["deepseek"])
     tensors, folder = read_tensors(source), with_only_the_config(source, tmp_path / "config")
     with ours(folder, **serialized(tensors)) as llm:
-        assert_same_model(llm, simulate(model))
+        assert_same_model(llm, want)
     settings = serialized(tensors | {".vllm_tensorized_marker": torch.ones(1)})
     with pytest.raises(ValueError, match="would round the scales"):
         loaded(folder, **settings).__enter__()

@@ -87,6 +87,10 @@ class Weight(NamedTuple):
         """[outputs, inputs]."""
         return self.as_stored((self.shape[-2], self.shape[-1]))
 
+    def as_served(self) -> "Weight":
+        """A table of embeddings is widened as it loads."""
+        return self._replace(scale=None, encoding=None) if self.is_embedding else self
+
     def as_stored(self, sizes: tuple[int, int]) -> tuple[int, int]:
         return (sizes[1], sizes[0]) if self.is_transposed else sizes
 

@@ -131,7 +131,7 @@ class BlockFp8Config(QuantizationConfig):
         weights = [weight for checkpoint in found for weight in checkpoint.weights.values()]
         check_servable(weights, config)
         self._recode = Recoder(weights)
-        weights = [w._replace(scale=None, encoding=None) if w.is_embedding else w for w in weights]
+        weights = [weight.as_served() for weight in weights]
         self.plan = Plan(weights, self.scheme, [m for each in found for m in each.other_modules])
         if found:
             names = (name for checkpoint in found for name in checkpoint.headers)

@@ -125,7 +125,7 @@ def test_a_layout_that_cannot_be_is_named(folder, options, message):
         ({UP: torch.ones(320, 256).to(torch.float8_e5m2)}, f"{UP} is F8_E5M2"),
         ({"m.pre_quant_scale": torch.ones(1)}, "m.pre_quant_scale belongs to another"),
         ({"model.norm.weight": torch.ones(4).to(FP8)}, "model.norm.weight is FP8"),
-        (Form().quantize("embed.weight", torch.ones(4, 4))[0], "embed.weight is quantized"),
+        (Form().quantize("output.weight", torch.ones(4, 4))[0], "output.weight is quantized"),
         (
             Form().quantize(f"{EXPERTS}.0.gate_up_proj.weight", torch.ones(384, 4))[0],
             "joins gate and up at row 192",

@@ -11,7 +11,7 @@ from blockfp8.backends.base import Backend
 from blockfp8.backends.variants import Work
 from blockfp8.checkpoint.files import Folder
 from blockfp8.checkpoint.scheme import Scheme
-from blockfp8.formats import BLOCK_NAMES
+from blockfp8.formats import block_name
 from blockfp8.formats.base import Encoding
 from blockfp8.formats.fp8 import BLOCKWISE
 from blockfp8.measure.fit import Fit, Fitter
@@ -71,7 +71,7 @@ def inspect_model(
     sizes: dict[tuple[str, str, str], dict[str, int]] = defaultdict(lambda: defaultdict(int))
     for weight in sorted(weights, key=lambda weight: _in_order(weight.module)):
         own = weight.encoding
-        served = f"{own.format.name}, {BLOCK_NAMES[own.block]}" if own else "unquantized"
+        served = f"{own.format.name}, {block_name(own.block)}" if own else "unquantized"
         pattern = re.sub(r"(?<=\.)\d+(?=\.|$)", "*", weight.module)
         sizes[pattern, weight.header.dtype, served][weight.module] += weight.header.size
     encodings = {weight.encoding for weight in weights if weight.encoding} or {BLOCKWISE}

@@ -17,5 +17,5 @@ def open_servable(model: str) -> Checkpoint:
 def served_weights(checkpoint: Checkpoint) -> list[Weight]:
     """Those that are quantized as they load have their encoding, too."""
     at_load = set() if checkpoint.scheme else {weight.name for weight in choose_weights(checkpoint)}
-    weights = checkpoint.weights.values()
+    weights = map(Weight.as_served, checkpoint.weights.values())
     return [w._replace(encoding=BLOCKWISE) if w.name in at_load else w for w in weights]

@@ -196,6 +196,15 @@ def test_llama_4s_queries_get_only_scales_that_vllm_can_load(source, out, format
     assert read_tensors(out)["model.layers.0.self_attn.q_proj.weight"].dtype == dtype
 
 
+def test_under_mxfp8_what_is_joined_to_a_reordered_weight_is_fp8_too(source, out):
+    toy_folder(source, width=328)  # off the grid, which gives it our own label
+    edit_tensors(source, {"model.layers.0.mlp.down_proj.weight": torch.ones(4096, 328)})
+    edit_config(source, model_type="llama4_text")
+    printed = convert(source, out, "mxfp8")
+    for count in "8 in MXFP8", "4 in FP8 (one scale a tensor)", "2 in FP8 (128x128 blocks)":
+        assert count in printed
+
+
 def test_zero_blocks_stay_zero(source, out, tmp_path):
     weight = toy_folder(source)[UP]
     weight[128:256] = 0

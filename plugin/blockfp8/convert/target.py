@@ -148,6 +148,11 @@ def _with_a_true_label(
                     "Leave --block out."
                 )
             encodings[weight.name] = _PER_TENSOR
+    # One kernel takes one format, so whatever vLLM joins to such a weight is FP8 as well.
+    moved = {weight.kernel for weight in chosen if encodings[weight.name] == _PER_TENSOR}
+    for weight in chosen:
+        if weight.kernel in moved and encodings[weight.name] == mxfp8.ENCODING:
+            encodings[weight.name] = fp8.BLOCKWISE
     blocks = tuple(sorted({encoding.block for encoding in encodings.values()}))
     return Target(replace(scheme, blocks=blocks, dialect="blockfp8"), encodings, tuple(notes))
 

@@ -57,10 +57,10 @@ def test_speculative_decoding():
 
 
 @pytest.mark.parametrize(
-    ("sm", "backend"), [(100, "cutlass"), (120, "cutlass"), long(89, "triton")]
+    ("sm", "backend"), [(100, "cutlass"), long(120, "cutlass"), long(89, "triton")]
 )
 def test_the_start_up_check_lets_the_best_backend_serve(sm, backend, tmp_path):
-    """The tests of serving show the same for sm80 and sm90."""
+    """The tests of serving show the same for the other cards."""
     code = (
         "import blockfp8, torch; weight = blockfp8.quantize(torch.ones(8, 8, device='cuda'))\n"
         "print(blockfp8.Linear(weight, dtype=torch.bfloat16).backend)"

@@ -181,7 +181,7 @@ def test_a_compiled_graph_is_not_taken_for_one_of_another_backend(tmp_path):
     ("kind", "sm", "backend"),
     [
         ("deepseek_v3", 90, "cutlass"),
-        ("qwen3_moe", 80, "triton"),
+        long("qwen3_moe", 80, "triton"),
         long("deepseek_v3", 100, "cutlass"),
         long("qwen3_moe", 120, "cutlass"),
         long("deepseek_v3", 89, "triton"),

@@ -1,5 +1,6 @@
 """Block-scaled FP8: the definition, in plain torch, that every backend is held to."""
 
+from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -31,23 +32,29 @@ GATE_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 @dataclass(frozen=True, eq=False)
-class FP8Tensor:
-    """`real = value * scale`, with one scale for each `block` of the last two axes.
-
-    A block size of -1 spans its axis. Blocks at the edges are partial. Leading axes are a batch.
-    """
+class E4m3Tensor:
+    """What FP8 and MXFP8 share. They differ only in how a scale is stored."""
 
     values: Tensor
     scales: Tensor
-    block: Block = WEIGHT_BLOCK
+    block: Block
 
     def __post_init__(self) -> None:
-        check_tensor("scales", self.scales, (torch.float32,))
-        object.__setattr__(self, "block", check_grid(self.values, self.scales, self.block))
+        check_tensor("values", self.values, (FP8,))
+        check_tensor("scales", self.scales, (self.encoding.format.scale_dtype,))
+        object.__setattr__(self, "block", check_block(self.block))
+        grid = grid_shape(self.values.shape, self.block)
+        if self.scales.shape != grid:
+            raise ValueError(
+                f"values of shape {tuple(self.values.shape)} in blocks of {self.block} "
+                f"need scales of shape {grid}, not {tuple(self.scales.shape)}"
+            )
+        if self.scales.device != self.values.device:
+            raise ValueError(f"values are on {self.values.device}, scales on {self.scales.device}")
 
     @property
-    def encoding(self) -> Encoding:
-        return Encoding(FORMAT, self.block)
+    @abstractmethod
+    def encoding(self) -> Encoding: ...
 
     @property
     def shape(self) -> torch.Size:
@@ -60,7 +67,22 @@ class FP8Tensor:
     def dequantize(self) -> Tensor:
         """The real numbers, in float32."""
         blocks = _to_blocks(self.values.float(), self.block)
-        return _from_blocks(blocks * self.scales[..., None, :, None], self.values.shape)
+        scales = self.encoding.format.real_scales(self.scales)
+        return _from_blocks(blocks * scales[..., None, :, None], self.values.shape)
+
+
+@dataclass(frozen=True, eq=False)
+class FP8Tensor(E4m3Tensor):
+    """`real = value * scale`, with one scale for each `block` of the last two axes.
+
+    A block size of -1 spans its axis. Blocks at the edges are partial. Leading axes are a batch.
+    """
+
+    block: Block = WEIGHT_BLOCK
+
+    @property
+    def encoding(self) -> Encoding:
+        return Encoding(FORMAT, self.block)
 
 
 def quantize(x: Tensor, block: Block, pow2: bool) -> FP8Tensor:
@@ -105,15 +127,30 @@ E4M3_POW2 = ActivationFormat("e4m3-pow2", FP8, GROUP, GROUP, partial(_in_groups,
 UNQUANTIZED = ActivationFormat("unquantized", None, GROUP, GROUP, _with_unit_scales)
 
 
-class _Fp8(Format):
-    name = "FP8"
-    dtype, has_scale_tensor, scale_dtype = FP8, True, torch.float32
-    blocks = WEIGHT_BLOCK, CHANNEL_BLOCK, ACTIVATION_BLOCK
+class E4m3Format(Format):
+    dtype, has_scale_tensor = FP8, True
     columns = stored_bytes = code_bytes = GROUP
 
     def holds_nan(self, stored: Tensor) -> bool:
         # The NaN codes, 0x7F and 0xFF, are the largest of each byte type.
         return bool(stored.view(torch.int8).max() == 0x7F or stored.view(torch.uint8).max() == 0xFF)
+
+    def to_stored(self, weight: E4m3Tensor) -> tuple[Tensor, Tensor]:
+        return weight.values, weight.scales
+
+    def split(self, weight: E4m3Tensor) -> tuple[Tensor, Tensor]:
+        return weight.values.view(torch.uint8), weight.scales
+
+    def join(self, codes: Tensor, scales: Tensor, block: Block) -> Any:
+        return self.from_stored(codes.view(FP8), scales, block)
+
+    def decode(self, codes: Tensor) -> Tensor:
+        return codes.view(FP8)
+
+
+class _Fp8(E4m3Format):
+    name, scale_dtype = "FP8", torch.float32
+    blocks = WEIGHT_BLOCK, CHANNEL_BLOCK, ACTIVATION_BLOCK
 
     def activations(self, pow2: bool = False, weight_only: bool = False) -> ActivationFormat:
         return UNQUANTIZED if weight_only else E4M3_POW2 if pow2 else E4M3
@@ -121,23 +158,11 @@ class _Fp8(Format):
     def from_stored(self, weight: Tensor, scales: Tensor, block: Block) -> FP8Tensor:
         return FP8Tensor(weight, scales, block)
 
-    def to_stored(self, weight: FP8Tensor) -> tuple[Tensor, Tensor]:
-        return weight.values, weight.scales
-
     def random(self, shape: tuple[int, ...], block: Block, size: float, device: Any = None) -> Any:
         codes = torch.randint(256, shape, dtype=torch.uint8, device=device)
         codes &= 0xF7  # which leaves no NaN, and a root mean square of about 64
         exponents = 4 * torch.rand(grid_shape(shape, block), dtype=torch.float32, device=device) - 2
         return self.join(codes, 2**exponents * (size / 64), block)
-
-    def split(self, weight: FP8Tensor) -> tuple[Tensor, Tensor]:
-        return weight.values.view(torch.uint8), weight.scales
-
-    def join(self, codes: Tensor, scales: Tensor, block: Block) -> FP8Tensor:
-        return FP8Tensor(codes.view(FP8), scales, block)
-
-    def decode(self, codes: Tensor) -> Tensor:
-        return codes.view(FP8)
 
 
 FORMAT = _Fp8()
@@ -167,19 +192,6 @@ def check_block(block: object) -> Block:
         case (int(height), int(width)) if all(size > 0 or size == -1 for size in (height, width)):
             return height, width
     raise ValueError(f"block must be two sizes, each positive or -1, not {block!r}")
-
-
-def check_grid(values: Tensor, scales: Tensor, block: object) -> Block:
-    check_tensor("values", values, (FP8,))
-    block = check_block(block)
-    if scales.shape != (grid := grid_shape(values.shape, block)):
-        raise ValueError(
-            f"values of shape {tuple(values.shape)} in blocks of {block} "
-            f"need scales of shape {grid}, not {tuple(scales.shape)}"
-        )
-    if scales.device != values.device:
-        raise ValueError(f"values are on {values.device}, scales on {scales.device}")
-    return block
 
 
 def block_extent(shape: tuple[int, ...], block: Block) -> Block:

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from blockfp8.formats import fp8
-from blockfp8.formats.base import ActivationFormat, Block, Encoding, Format
-from blockfp8.formats.fp8 import FP8, GROUP, FP8Tensor, check_tensor
+from blockfp8.formats.base import ActivationFormat, Block, Encoding
+from blockfp8.formats.fp8 import FP8, GROUP, E4m3Format, E4m3Tensor
 
 SPAN = 32
 BLOCK: Block = (1, SPAN)
@@ -18,32 +18,14 @@ NAN_EXPONENT = 0xFF
 
 
 @dataclass(frozen=True, eq=False)
-class MXFP8Tensor:
+class MXFP8Tensor(E4m3Tensor):
     """`real = value * 2 ** (scale - 127)`. The scales are uint8, as checkpoints hold them."""
 
-    values: Tensor
-    scales: Tensor
     block: Block = BLOCK
-
-    def __post_init__(self) -> None:
-        check_tensor("scales", self.scales, (torch.uint8,))
-        object.__setattr__(self, "block", fp8.check_grid(self.values, self.scales, self.block))
 
     @property
     def encoding(self) -> Encoding:
         return Encoding(FORMAT, self.block)
-
-    @property
-    def shape(self) -> torch.Size:
-        return self.values.shape
-
-    @property
-    def device(self) -> torch.device:
-        return self.values.device
-
-    def dequantize(self) -> Tensor:
-        """The real numbers, in float32."""
-        return FP8Tensor(self.values, FORMAT.real_scales(self.scales), self.block).dequantize()
 
 
 def _in_spans(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -54,14 +36,9 @@ def _in_spans(x: Tensor) -> tuple[Tensor, Tensor]:
 ACTIVATIONS = ActivationFormat("mxfp8", FP8, SPAN, GROUP, _in_spans, pow2=True)
 
 
-class _Mxfp8(Format):
-    name = "MXFP8"
-    dtype, has_scale_tensor, scale_dtype = FP8, True, torch.uint8
+class _Mxfp8(E4m3Format):
+    name, scale_dtype = "MXFP8", torch.uint8
     blocks, needs_pow2 = (BLOCK,), True
-    columns = stored_bytes = code_bytes = GROUP
-
-    def holds_nan(self, stored: Tensor) -> bool:
-        return fp8.FORMAT.holds_nan(stored)
 
     def activations(self, pow2: bool = False, weight_only: bool = False) -> ActivationFormat:
         return fp8.UNQUANTIZED if weight_only else ACTIVATIONS
@@ -69,21 +46,9 @@ class _Mxfp8(Format):
     def from_stored(self, weight: Tensor, scales: Tensor, block: Block) -> MXFP8Tensor:
         return MXFP8Tensor(weight, scales, block)
 
-    def to_stored(self, weight: MXFP8Tensor) -> tuple[Tensor, Tensor]:
-        return weight.values, weight.scales
-
     def random(self, shape: tuple[int, ...], block: Block, size: float, device: Any = None) -> Any:
         weight = fp8.FORMAT.random(shape, block, size, device)
         return MXFP8Tensor(weight.values, _exponents(weight.scales), block)
-
-    def split(self, weight: MXFP8Tensor) -> tuple[Tensor, Tensor]:
-        return weight.values.view(torch.uint8), weight.scales
-
-    def join(self, codes: Tensor, scales: Tensor, block: Block) -> MXFP8Tensor:
-        return MXFP8Tensor(codes.view(FP8), scales, block)
-
-    def decode(self, codes: Tensor) -> Tensor:
-        return codes.view(FP8)
 
     def real_scales(self, scales: Tensor) -> Tensor:
         # Exponent 0 is float32's one subnormal power of two that e8m0 has.

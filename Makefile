@@ -86,10 +86,13 @@ format: .venv/installed
 	.venv/bin/ruff format .
 	.venv/bin/clang-format -i $(NATIVE_SOURCES)
 
+# A test that hangs fails, with the stack of each thread.
+test: PYTEST_OPTIONS = -o faulthandler_timeout=1200 -o faulthandler_exit_on_timeout=true
+test-long: PYTEST_OPTIONS = -m long
 test test-long: SMS = 90 100 120
 test test-long: cuda
 	.venv/bin/cmake --build build/native --target test_libraries
-	.venv/bin/pytest --numprocesses $(WORKERS) --dist worksteal $(if $(filter test-long,$@),-m long)
+	.venv/bin/pytest --numprocesses $(WORKERS) --dist worksteal $(PYTEST_OPTIONS)
 
 test-fast: install
 	.venv/bin/pytest -m "not slow"

@@ -1,12 +1,12 @@
 """Finds the safetensors files that make up a model, and every tensor's header."""
 
 import re
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import PurePosixPath
 
 import torch
 
+from blockfp8._threads import map_in_threads
 from blockfp8.checkpoint.errors import CheckpointError, LeavesFolder, NoHeaders
 from blockfp8.checkpoint.files import Files, Folder, Header, leaves_folder
 
@@ -103,13 +103,11 @@ def read_headers(files: Files, layout: str, entry: str | None) -> dict[str, Head
             raise CheckpointError(str(error)) from None
 
     headers: dict[str, Header] = {}
-    with ThreadPoolExecutor(16) as pool:  # each waits for the network, or for a disk
-        for of_shard in pool.map(files.headers, shards):
-            for name in of_shard.keys() & headers.keys():
-                raise CheckpointError(
-                    f"{name} is in {headers[name].file} and {of_shard[name].file}"
-                )
-            headers |= of_shard
+    # Each thread waits for the network, or for a disk.
+    for of_shard in map_in_threads(files.headers, shards, workers=16):
+        for name in of_shard.keys() & headers.keys():
+            raise CheckpointError(f"{name} is in {headers[name].file} and {of_shard[name].file}")
+        headers |= of_shard
     for name in sorted(index.keys() - headers.keys()):
         raise CheckpointError(f"{name} is missing from {index[name]}, where {entry} puts it")
     return headers

@@ -4,13 +4,13 @@ import json
 import math
 import os
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from blockfp8._threads import map_in_threads
 from blockfp8.checkpoint.files import Header
 from blockfp8.checkpoint.shards import INDEX_SUFFIX
 from blockfp8.convert.steps import Group, RoundingError, Step
@@ -39,11 +39,8 @@ def write_shards(
         advance(step.bytes_read)
         return error
 
-    pool = ThreadPoolExecutor(workers)
-    try:
-        errors = list(filter(None, pool.map(take, [s for group in groups for s in group.steps])))
-    finally:
-        pool.shutdown(cancel_futures=True)
+    steps = [step for group in groups for step in group.steps]
+    errors = list(filter(None, map_in_threads(take, steps, workers)))
     # Without an index, vLLM would load every safetensors file here, such as a LoRA's.
     if len(list(folder.glob("*.safetensors"))) > 1:
         index = {

@@ -60,7 +60,7 @@ def test_each_form_with_linear_layers_and_experts(tmp_path, name, log):
 
 
 def as_fnuz(folder, largest):
-    """Rewrites one FP8 weight in AMD's type. Returns what it now stands for."""
+    """Rewrites one FP8 weight in AMD's type. Returns its values, and the scale of each."""
     name = f"{ATTENTION}.k_proj.weight"
     tensors = read_tensors(folder)
     values = (tensors[name].float() * (largest / 448)).to(torch.float8_e4m3fnuz)
@@ -68,19 +68,17 @@ def as_fnuz(folder, largest):
     scales = tensors[f"{name}_scale_inv"]
     edit_tensors(folder, {name: values})
     spread = scales.repeat_interleave(128, 0).repeat_interleave(128, 1)
-    return values.float() * spread[: len(values), : values.shape[1]]
+    return values.float(), spread[: len(values), : values.shape[1]]
 
 
-def test_e4m3fnuz_is_served_exactly_or_refused(tmp_path):
+@pytest.mark.parametrize(("largest", "step"), [(224, 0), (240, 2**-10)])
+def test_e4m3fnuz_is_exact_unless_it_reaches_240(tmp_path, largest, step):
     prepare(random_model("qwen3", num_hidden_layers=1), tmp_path, Form())
-    want = as_fnuz(tmp_path, 224)
+    values, scales = as_fnuz(tmp_path, largest)
     with loaded(tmp_path) as model:
-        assert served_weight(model.get_submodule(f"{ATTENTION}.qkv_proj"))[192:288].allclose(
-            want, rtol=3e-7, atol=0
-        )
-    as_fnuz(tmp_path, 480)
-    with pytest.raises(ValueError, match=r"k_proj\.weight is e4m3fnuz and reaches 240"):
-        loaded(tmp_path).__enter__()
+        got = served_weight(model.get_submodule(f"{ATTENTION}.qkv_proj"))[192:288] / scales
+    allowed = 3e-7 * values.abs() + torch.where(values.abs() < 1 / 64, step * 1.001, 0)
+    assert values.abs().max() == largest and ((got - values).abs() <= allowed).all()
 
 
 def test_modelopts_wish_for_an_fp8_kv_cache_does_not_stop_a_cpu(tmp_path):

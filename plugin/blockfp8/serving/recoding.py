@@ -1,11 +1,12 @@
 """Rewrites the FP8 tensors that no layer of ours takes as they are stored."""
 
+import logging
 from collections.abc import Iterable, Iterator
+from functools import cache
 
 import torch
 from torch import Tensor
 
-from blockfp8.checkpoint.dialects import WITHOUT_US
 from blockfp8.checkpoint.errors import CheckpointError
 from blockfp8.checkpoint.files import DTYPES, FNUZ
 from blockfp8.checkpoint.scales import read_scales
@@ -13,6 +14,8 @@ from blockfp8.checkpoint.weights import Weight
 from blockfp8.formats import fp8
 from blockfp8.formats.fp8 import FP8, FP8Tensor
 from blockfp8.formats.grid import repeat_scales
+
+logger = logging.getLogger(__name__)
 
 _FNUZ_NAN = 0x80
 _ROWS_AT_A_TIME = 4096
@@ -48,23 +51,30 @@ def _recode(weight: Weight, values: Tensor, scales: Tensor) -> list[tuple[str, T
     assert weight.scale and weight.encoding
     scales = read_scales(weight.scale, scales)
     if values.dtype == FNUZ:
-        # Its exponent's bias is greater by one, so the same byte stands for half as much.
-        values, scales = _as_e4m3(weight.name, values), scales / 2
+        values, scales = _as_e4m3(weight.name, values, scales)
     if not weight.is_embedding:
         return [(weight.name, values), (weight.scale, scales)]
     fp8.FORMAT.check(weight.name, values)
     return [(weight.name, _dequantize(values, scales, weight.encoding.block))]
 
 
-def _as_e4m3(name: str, values: Tensor) -> Tensor:
+def _as_e4m3(name: str, values: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
     if (values.view(torch.uint8) == _FNUZ_NAN).any():
         raise CheckpointError(f"{name} holds NaN")
-    if fp8.FORMAT.holds_nan(values):
-        raise CheckpointError(
-            f"{name} is e4m3fnuz and reaches 240, so no scale lets e4m3 hold all of its values. "
-            f"{WITHOUT_US}, which rounds the least of them."
-        )
-    return values.view(FP8)
+    if not fp8.FORMAT.holds_nan(values):
+        # Its exponent's bias is greater by one, so the same byte stands for half as much.
+        return values.view(FP8), scales / 2
+    # The bytes of ±240 are NaN in e4m3, so no scale keeps both those and the least values.
+    _say_that_fnuz_is_rounded()
+    return values.to(FP8), scales
+
+
+@cache
+def _say_that_fnuz_is_rounded() -> None:
+    logger.info(
+        "blockfp8: in e4m3fnuz weights that reach 240, values under 1/64 move by up to 1/1024, "
+        "as in vLLM's own fp8"
+    )
 
 
 def _dequantize(values: Tensor, scales: Tensor, block: fp8.Block) -> Tensor:

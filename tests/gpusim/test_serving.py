@@ -222,3 +222,8 @@ def test_a_real_model_answers_on_cutlass(tmp_path):
 @pytest.mark.parametrize("topic", ["architectures", "deepseek_v4", "handover", "pooling", "sleep"])
 def test_what_needs_vllms_cuda_platform(topic):
     assert_tests_pass(90, f"tests/serving/test_{topic}.py", "-m", "slow")
+
+
+@pytest.mark.parametrize("sm", [long(90), long(100)])
+def test_an_fp8_head(sm):
+    assert_tests_pass(sm, "tests/serving/test_head.py::test_on_a_gpu")

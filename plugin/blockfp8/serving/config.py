@@ -217,6 +217,7 @@ class BlockFp8Config(QuantizationConfig):
         from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
         from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
+        from blockfp8.serving.head import Fp8HeadMethod, wants_fp8_head
         from blockfp8.serving.linear import BlockFp8LinearMethod
         from blockfp8.serving.moe import BlockFp8MoEMethod
         from blockfp8.serving.unquantized import unquantized_method
@@ -233,6 +234,8 @@ class BlockFp8Config(QuantizationConfig):
             if source := self._source(prefix, parts):
                 return BlockFp8LinearMethod(self._as_loaded(layer, prefix, source), prefix, parts)
             return unquantized_method(layer)
+        if isinstance(layer, ParallelLMHead) and wants_fp8_head():
+            return Fp8HeadMethod(prefix or "lm_head")
         if isinstance(layer, RoutedExperts) and (source := self._source(prefix, parts)):
             if self._model.model_type == "gpt_oss":
                 raise stacked_biases(prefix)

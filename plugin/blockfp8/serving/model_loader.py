@@ -16,6 +16,7 @@ from vllm.model_executor.model_loader import (
 )
 
 from blockfp8.serving import NAME
+from blockfp8.serving.head import require_head_as_asked
 from blockfp8.serving.kv_scales import load_mla_scales
 from blockfp8.serving.saved_state import (
     BlockFp8StateLoader,
@@ -36,6 +37,8 @@ class BlockFp8ModelLoader(DefaultModelLoader):
         return super().__new__(cls)
 
     def load_weights(self, model: nn.Module, model_config: ModelConfig) -> None:
+        if model_config.quantization == NAME:
+            require_head_as_asked(model)
         self._adds_check = model_config.quantization == NAME and self.enable_weights_track is None
         asked = self.enable_weights_track
         self.enable_weights_track = self._adds_check or asked

@@ -13,6 +13,7 @@ class Options(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     backend: Literal["cutlass", "triton", "cpu", "reference"] | None = None
+    fp8_head: bool = False
     ignore: list[str] = []
     tune: bool = True
 

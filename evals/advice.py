@@ -10,7 +10,7 @@ from typing import Any
 from blockfp8.cli.progress import stages
 from blockfp8.measure.compare import Comparison
 from blockfp8.measure.compare.errors import CompareError
-from blockfp8.measure.compare.prompts import read_prompts
+from blockfp8.text.prompts import read_prompts
 from evals import command
 
 Layer = dict[str, Any]  # as the report has it

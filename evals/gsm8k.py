@@ -8,7 +8,7 @@ from blockfp8.cli.progress import stages
 from blockfp8.measure.compare import Comparison as ModelComparison
 from blockfp8.measure.compare.divergence import Divergence
 from blockfp8.measure.compare.errors import CompareError
-from blockfp8.measure.compare.prompts import Prompt
+from blockfp8.text.prompts import Prompt
 from evals import command
 from evals.answers import FILTERS, collect
 from evals.scores import Comparison, compare

@@ -18,7 +18,7 @@ def interruptible():
 
 
 def interrupt_inside_threading(moment):
-    """Sends SIGINT as the built-in call of that number, such as a lock's, returns to `threading`."""
+    """Sends SIGINT as that many built-in calls, such as a lock's, have returned to `threading`."""
     calls = itertools.count()
     sent = []
 

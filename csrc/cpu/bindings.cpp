@@ -1,5 +1,6 @@
 // The cpu backend's torch ops, and the choice of an instruction set.
 #include <algorithm>
+#include <bitset>
 #include <vector>
 
 #include "cpu/blocks.h"
@@ -190,6 +191,25 @@ std::tuple<Tensor, double> encode_q3k(Tensor reals, std::string variant) {
           quantize_q3k(kernels_named(variant).q3k, rows, blocks.mutable_data_ptr<uint8_t>())};
 }
 
+// The error is NaN if the format cannot hold a value.
+std::tuple<Tensor, double> encode_q3k_with_feedback(Tensor reals, Tensor columns, Tensor factor,
+                                                    std::string variant) {
+  check_tensor("reals", reals, 2, ScalarType::Float, reals);
+  check_tensor("columns", columns, 1, ScalarType::Long, reals);
+  check_tensor("factor", factor, 2, ScalarType::Float, reals);
+  for (const int64_t size : {reals.size(1), columns.size(0), factor.size(0), factor.size(1)})
+    STD_TORCH_CHECK(size == q3k::kBlock, "reals, columns and factor must be one block wide");
+  const q3k::Feedback feedback{columns.const_data_ptr<int64_t>(), factor.const_data_ptr<float>()};
+  std::bitset<q3k::kBlock> seen;
+  for (int step = 0; step < q3k::kBlock; ++step)
+    if (uint64_t(feedback.columns[step]) < q3k::kBlock) seen.set(feedback.columns[step]);
+  STD_TORCH_CHECK(seen.all(), "columns must name each column of a block once");
+  Tensor blocks = empty_beside(reals, {reals.size(0), q3k::kBlockBytes}, ScalarType::Byte);
+  return {blocks,
+          quantize_q3k_with_feedback(kernels_named(variant).q3k, reals.mutable_data_ptr<float>(),
+                                     reals.size(0), feedback, blocks.mutable_data_ptr<uint8_t>())};
+}
+
 Tensor gemm(Tensor codes, Tensor scales, Tensor weight, Tensor weight_scales, ScalarType dtype,
             std::string variant) {
   const Projection projection =
@@ -254,6 +274,9 @@ STABLE_TORCH_LIBRARY_FRAGMENT(blockfp8, library) {
       "str activation, Tensor(a!) out, str variant) -> ()");
   library.def("cpu_encode_q3k(Tensor reals, str variant=\"\") -> (Tensor, float)");
   library.def(
+      "cpu_encode_q3k_with_feedback(Tensor(a!) reals, Tensor columns, Tensor factor, "
+      "str variant=\"\") -> (Tensor, float)");
+  library.def(
       "cpu_encode_blocks(Tensor reals, Tensor(a!) codes, Tensor(b!) scales, int height, int width, "
       "bool pow2) -> ()");
   library.def(
@@ -275,6 +298,7 @@ STABLE_TORCH_LIBRARY_IMPL(blockfp8, CPU, library) {
   library.impl("cpu_decode_blocks", TORCH_BOX(&decode_blocks));
   library.impl("cpu_blocks_error", TORCH_BOX(&blocks_error));
   library.impl("cpu_encode_q3k", TORCH_BOX(&encode_q3k));
+  library.impl("cpu_encode_q3k_with_feedback", TORCH_BOX(&encode_q3k_with_feedback));
   library.impl("cpu_gemm", TORCH_BOX(&gemm));
   library.impl("cpu_experts", TORCH_BOX(&experts));
   library.impl("cpu_linear", TORCH_BOX(&linear));

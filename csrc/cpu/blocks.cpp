@@ -58,6 +58,18 @@ double relative_error(const std::vector<Squares>& parts) {
   return total.norm == 0 ? 0 : std::sqrt(total.error / total.norm);
 }
 
+// Calls encode(row) for each of so many Q3_K blocks, and returns the rounding error.
+template <class Encode>
+double encode_rows(int64_t rows, const Encode& encode) {
+  constexpr int64_t kTaskBlocks = 64;
+  std::vector<Squares> of_task(ceil_div(rows, kTaskBlocks));
+  torch::stable::parallel_for(0, of_task.size(), 1, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin * kTaskBlocks; i < std::min(end * kTaskBlocks, rows); ++i)
+      of_task[i / kTaskBlocks] += encode(i);
+  });
+  return relative_error(of_task);
+}
+
 }  // namespace
 
 void quantize_blocks(const TileKernels& kernels, const BlockedMatrix& matrix, bool pow2) {
@@ -90,17 +102,20 @@ double rounding_error(const TileKernels& kernels, const BlockedMatrix& matrix) {
 }
 
 double quantize_q3k(const Q3kKernels& kernels, const Rows& reals, uint8_t* blocks) {
-  constexpr int64_t kTaskBlocks = 64;
-  std::vector<Squares> of_task(ceil_div(reals.tokens, kTaskBlocks));
-  torch::stable::parallel_for(0, of_task.size(), 1, [&](int64_t begin, int64_t end) {
-    for (int64_t i = begin * kTaskBlocks; i < std::min(end * kTaskBlocks, reals.tokens); ++i) {
-      float values[q3k::kBlock];
-      with_element_type(
-          reals.dtype, [&](auto element) { read_columns<decltype(element)>(reals, i, 0, values); });
-      of_task[i / kTaskBlocks] += kernels.encode_block(values, blocks + i * q3k::kBlockBytes);
-    }
+  return encode_rows(reals.tokens, [&](int64_t i) {
+    float values[q3k::kBlock];
+    with_element_type(reals.dtype,
+                      [&](auto element) { read_columns<decltype(element)>(reals, i, 0, values); });
+    return kernels.encode_block(values, blocks + i * q3k::kBlockBytes);
   });
-  return relative_error(of_task);
+}
+
+double quantize_q3k_with_feedback(const Q3kKernels& kernels, float* reals, int64_t rows,
+                                  const q3k::Feedback& feedback, uint8_t* blocks) {
+  return encode_rows(rows, [&](int64_t i) {
+    return kernels.encode_block_with_feedback(reals + i * q3k::kBlock, feedback,
+                                              blocks + i * q3k::kBlockBytes);
+  });
 }
 
 }  // namespace blockfp8::cpu

@@ -22,5 +22,8 @@ double rounding_error(const TileKernels& kernels, const BlockedMatrix& matrix);
 // Writes a block for each row of `reals`, and returns the rounding error. That is NaN if the format
 // cannot hold a value.
 double quantize_q3k(const Q3kKernels& kernels, const Rows& reals, uint8_t* blocks);
+// The same for rows of float32, which are replaced by their rounded values.
+double quantize_q3k_with_feedback(const Q3kKernels& kernels, float* reals, int64_t rows,
+                                  const q3k::Feedback& feedback, uint8_t* blocks);
 
 }  // namespace blockfp8::cpu

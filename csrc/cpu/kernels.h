@@ -84,6 +84,7 @@ struct TileKernels {
 
 struct Q3kKernels {
   Squares (*encode_block)(const float (&values)[q3k::kBlock], uint8_t* bytes);
+  Squares (*encode_block_with_feedback)(float* values, const q3k::Feedback&, uint8_t* bytes);
   // Fills in the operands: those of token i from row sources[i], or i, of `input`.
   void (*quantize)(const Q3kProblem&, const Rows& input, const int64_t* sources, TokenRange);
   void (*multiply)(const Q3kProblem&, TokenRange, int64_t expert, int64_t panel);

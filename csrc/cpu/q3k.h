@@ -19,6 +19,13 @@ constexpr int kGroupRuns = 2;  // under one scale of the activations
 constexpr int kGroups = kRuns / kGroupRuns;
 constexpr int kRunWords = kRun / 4;
 
+// How the errors of a block's columns weigh and make up for each other. See
+// plugin/blockfp8/convert/calibration/feedback.py.
+struct Feedback {
+  const int64_t* columns;  // [kBlock], in the order of rounding
+  const float* factor;     // [kBlock, kBlock], upper triangular and in that order
+};
+
 // Sixteen activations.
 struct Run {
   uint32_t codes[kRunWords];  // four int8 in each

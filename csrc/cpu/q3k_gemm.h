@@ -163,7 +163,9 @@ class Q3kGemm {
   }
 
  public:
-  static constexpr Q3kKernels kKernels{q3k::BLOCKFP8_ENCODE_Q3K_BLOCK, quantize, multiply};
+  static constexpr Q3kKernels kKernels{q3k::BLOCKFP8_Q3K_SEARCH::encode_block,
+                                       q3k::BLOCKFP8_Q3K_SEARCH::encode_block_with_feedback,
+                                       quantize, multiply};
 };
 
 }  // namespace

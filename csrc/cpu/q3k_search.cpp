@@ -2,6 +2,7 @@
 //   1. each run's ideal scale: many candidates of both signs, each refitted by least squares;
 //   2. the block's scale, among candidates, with the best neighbour of each run's 6-bit scale;
 //   3. a least-squares refit of the block's scale.
+// With feedback, the values are then rounded one by one, each making up for those before it.
 #include "cpu/q3k_search.h"
 
 #include <algorithm>
@@ -36,6 +37,9 @@ constexpr float kPeakScales[] = {-32, -31, -30, -29, -28, -27, -33, 31};
 // most to a model: zero gives 1.5% less plain error, but SmolLM2-1.7B's predictions diverge 40%
 // more.
 constexpr float kEmphasis = 0.3f;
+// Feedback moves the values that the scales were fitted to, so they are fitted again to the moved
+// ones, and the best of this many fits is kept.
+constexpr int kTries = 3;
 
 struct Runs {
   Floats values[kRun], importance[kRun], products[kRun];
@@ -66,9 +70,14 @@ float nearest_half(float scale) {
   return scale == 0 ? 0 : std::copysign(float(Half(size)), scale);
 }
 
-void arrange(const float (&values)[kBlock], Runs (&block)[kVectors]) {
-  for (int i = 0; i < kBlock; ++i)
-    block[i / kRun / kLanes].values[i % kRun][i / kRun % kLanes] = values[i];
+// `importance` gives that of each column.
+template <class Importance>
+void arrange(const float (&values)[kBlock], Importance importance, Runs (&block)[kVectors]) {
+  for (int i = 0; i < kBlock; ++i) {
+    Runs& runs = block[i / kRun / kLanes];
+    runs.values[i % kRun][i / kRun % kLanes] = values[i];
+    runs.importance[i % kRun][i / kRun % kLanes] = importance(i);
+  }
   Floats squares[kVectors] = {};
   for (int v = 0; v < kVectors; ++v)
     for (const Floats x : block[v].values) squares[v] += x * x;
@@ -76,7 +85,7 @@ void arrange(const float (&values)[kBlock], Runs (&block)[kVectors]) {
   for (Runs& runs : block) {
     for (int i = 0; i < kRun; ++i) {
       const Floats relative = runs.values[i] * per_rms;
-      runs.importance[i] = 1 + kEmphasis * relative * relative;
+      runs.importance[i] *= 1 + kEmphasis * relative * relative;
       runs.products[i] = runs.importance[i] * runs.values[i];
     }
   }
@@ -163,17 +172,25 @@ Fit best_fit(const Runs (&block)[kVectors]) {
   return best;
 }
 
-}  // namespace
+// Fills in the values that round as feedback wants, and returns the loss.
+float feed_back(const float* values, const Feedback& feedback, const Fit& fit,
+                float (&targets)[kBlock], float (&rounded)[kBlock]) {
+  float carried[kBlock] = {}, loss = 0;
+  for (int step = 0; step < kBlock; ++step) {
+    const int column = feedback.columns[step], run = column / kRun;
+    const float* row = feedback.factor + step * kBlock;
+    const float scale = fit.block_scale * fit.run_scales[run / kLanes][run % kLanes];
+    const float target = targets[column] = values[step] + carried[step] / row[step];
+    rounded[step] = scale * nearest(target * inverse(scale - Floats{}), kQuantBias)[0];
+    const float error = values[step] - rounded[step], left = (target - rounded[step]) * row[step];
+    for (int later = step & -kLanes; later < kBlock; ++later) carried[later] += error * row[later];
+    loss += left * left;
+  }
+  return loss;
+}
 
-// Flattened, as `quantize` in quantize.h is.
-__attribute__((flatten)) Squares BLOCKFP8_ENCODE_Q3K_BLOCK(const float (&values)[kBlock],
-                                                           uint8_t* bytes) {
+Squares pack(const Runs (&block)[kVectors], const Fit& fit, uint8_t* bytes) {
   memset(bytes, 0, kBlockBytes);
-  if (amax_bits(values, kBlock) > magnitude_bits(kLargest)) return {NAN, NAN};
-  Runs block[kVectors];
-  arrange(values, block);
-  const Fit fit = best_fit(block);
-
   Squares squares{};
   for (int v = 0; v < kVectors; ++v) {
     const Floats scale = fit.block_scale * fit.run_scales[v], factor = inverse(scale);
@@ -198,6 +215,49 @@ __attribute__((flatten)) Squares BLOCKFP8_ENCODE_Q3K_BLOCK(const float (&values)
   }
   const Half block_scale(fit.block_scale);
   memcpy(bytes + kCodeBytes, &block_scale, sizeof(block_scale));
+  return squares;
+}
+
+bool fits(const float (&values)[kBlock]) {
+  return amax_bits(values, kBlock) <= magnitude_bits(kLargest);
+}
+
+}  // namespace
+
+// Flattened, as `quantize` in quantize.h is.
+__attribute__((flatten)) Squares BLOCKFP8_Q3K_SEARCH::encode_block(const float (&values)[kBlock],
+                                                                   uint8_t* bytes) {
+  if (!fits(values)) return {NAN, NAN};
+  Runs block[kVectors];
+  arrange(values, [](int) { return 1.f; }, block);
+  return pack(block, best_fit(block), bytes);
+}
+
+__attribute__((flatten)) Squares BLOCKFP8_Q3K_SEARCH::encode_block_with_feedback(
+    float* values, const Feedback& feedback, uint8_t* bytes) {
+  float targets[kBlock], importance[kBlock], rounded[kBlock], best[kBlock];
+  for (int step = 0; step < kBlock; ++step) {
+    const float relative = feedback.factor[step * kBlock + step] / feedback.factor[0];
+    targets[feedback.columns[step]] = values[step];
+    importance[feedback.columns[step]] = relative * relative;
+  }
+  if (!fits(targets)) return {NAN, NAN};
+  const auto of_column = [&](int column) { return importance[column]; };
+  Runs block[kVectors];
+  arrange(targets, of_column, block);
+  Squares squares{};
+  float least = INFINITY;
+  for (int i = 0; i < kTries; ++i) {
+    const Fit fit = best_fit(block);
+    const float loss = feed_back(values, feedback, fit, targets, rounded);
+    arrange(targets, of_column, block);
+    if (i == 0 || loss < least) {
+      least = loss;
+      squares = pack(block, fit, bytes);
+      std::copy_n(rounded, kBlock, best);
+    }
+  }
+  std::copy_n(best, kBlock, values);
   return squares;
 }
 

@@ -46,6 +46,36 @@ def test_every_cpu_writes_the_same_q3k_bytes(variant):
     assert torch.equal(encode(x, variant)[0], encode(x, "portable")[0])
 
 
+def correlated_factor():
+    inputs = torch.randn(600, 256) @ (torch.randn(256, 256) / 16 + torch.eye(256))
+    return torch.linalg.cholesky(inputs.T @ inputs).flip(0, 1).contiguous()
+
+
+@pytest.mark.parametrize("variant", NAMES)
+def test_every_cpu_writes_the_same_q3k_bytes_with_feedback(variant):
+    x, order = oracle.uneven(100, 256), (torch.randperm(256), correlated_factor())
+    encode = torch.ops.blockfp8.cpu_encode_q3k_with_feedback
+    assert encode(x.clone(), *order, variant)[0].equal(encode(x, *order, "portable")[0])
+
+
+def test_feedback_rounds_each_value_to_the_code_that_best_makes_up_for_those_before():
+    x, columns, factor = torch.randn(70, 256), torch.randperm(256), correlated_factor()
+    blocks, values = Cpu.quantize_q3k_with_feedback(x, columns, factor)
+    assert values.equal(oracle.dequantize_q3k(blocks)[:, columns])
+    ones = blocks.clone()
+    ones[:, :32], ones[:, 32:96] = 0xFF, 0b01010101  # every code is 1, which leaves its scale
+    scales = oracle.dequantize_q3k(ones)[:, columns]
+    wanted = values + (x - values).double() @ factor.double() / factor.diagonal()
+    assert ((wanted / scales).clamp(-4, 3) - values / scales).abs().max() < 0.501
+
+
+def test_feedback_refuses_what_is_no_order_of_a_block():
+    x, columns = torch.randn(2, 256), torch.arange(256)
+    for bad in columns + 1, columns // 2, columns[:255]:
+        with pytest.raises(RuntimeError, match="columns"):
+            Cpu.quantize_q3k_with_feedback(x, bad, torch.eye(256))
+
+
 def test_weights_take_one_byte_each():
     packed = Cpu().pack(quantize(torch.randn(1024, 512), (128, 128), False))
     assert packed.codes.nbytes == 1024 * 512

@@ -13,7 +13,7 @@ from evals.gsm8k import DRIFT_LIMIT
 from tests.checkpoint.forms import edit_tensors, read_tensors, toy_folder
 from tests.cli.converting import convert
 from tests.paths import MODEL
-from tests.serving.models import block_linears, moe_model, simulate
+from tests.serving.models import block_linears, moe_model, save_bytewise_tokenizer, simulate
 
 SYSTEM = {"role": "system", "content": "Answer in a few words."}
 QUESTIONS = [
@@ -33,16 +33,8 @@ def compare(*arguments, exit_code=0):
 
 
 def save_model(folder, **changes):
-    """With a token for each byte. Returns the model, and the token ids of the two chats."""
-    from tokenizers import Tokenizer, models, pre_tokenizers
-    from transformers import PreTrainedTokenizerFast
-
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    bytewise = Tokenizer(models.BPE({letter: n for n, letter in enumerate(alphabet)}, []))
-    bytewise.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    PreTrainedTokenizerFast(tokenizer_object=bytewise, chat_template=TEMPLATE).save_pretrained(
-        folder
-    )
+    """Returns the model, and the token ids of the two chats."""
+    bytewise = save_bytewise_tokenizer(folder, TEMPLATE)
     (model := moe_model("qwen3_moe", **changes)).save_pretrained(folder)
     chats = [{"messages": [SYSTEM, {"role": "user", "content": each}]} for each in QUESTIONS]
     (folder.parent / "chats.jsonl").write_text("\n".join(map(json.dumps, chats)))

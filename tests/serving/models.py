@@ -78,6 +78,18 @@ def moe_model(kind, **changes):
     return random_model(kind, **MOE_MODELS[kind] | changes)
 
 
+def save_bytewise_tokenizer(folder, chat_template=None):
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    bytewise = Tokenizer(models.BPE({letter: n for n, letter in enumerate(alphabet)}, []))
+    bytewise.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    wrapped = PreTrainedTokenizerFast(tokenizer_object=bytewise, chat_template=chat_template)
+    wrapped.save_pretrained(folder)
+    return bytewise
+
+
 def dequantized_model(folder, reals):
     """The model of `folder`, with these unquantized tensors in the place of its own."""
     from transformers import AutoModelForCausalLM

@@ -53,7 +53,7 @@ def test_they_are_quantized_unless_the_checkpoints_name_spares_them(vllm_config,
 
     conversion = Conversion(str(tmp_path), out := tmp_path / "out", Request("fp8"))
     conversion.run(workers=1, advance=lambda size: None)
-    assert "every number of ranks" in conversion.notes[-1]
+    assert "every number of ranks" in conversion.output.target.notes[-1]
     mixer = first_mixer(out)
     assert_serves(mixer.out_proj, oracle.rounded(out_of, (128, 128)).float())
     assert mixer.in_proj.weight.equal(into)

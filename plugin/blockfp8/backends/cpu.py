@@ -1,5 +1,7 @@
 """The SIMD kernels of csrc/cpu."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -112,6 +114,19 @@ class Cpu(Backend):
         blocks, error = _OPS.cpu_encode_q3k(x.contiguous().view(-1, q3k.COLUMNS))
         row_bytes = x.shape[-1] // q3k.COLUMNS * q3k.BLOCK_BYTES
         return Q3KTensor(blocks.view(*x.shape[:-1], row_bytes)), error
+
+    @staticmethod
+    def quantize_q3k_with_feedback(
+        x: Tensor, columns: Tensor, factor: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Rounds a block of each row, and returns the bytes and the values that they stand for.
+
+        `x` and the triangular `factor` are in the order of rounding, which `columns` gives. If the
+        format cannot hold a value, all values are NaN.
+        """
+        x = x.clone(memory_format=torch.contiguous_format)
+        blocks, error = _OPS.cpu_encode_q3k_with_feedback(x, columns, factor.contiguous())
+        return blocks, x.fill_(error) if math.isnan(error) else x
 
 
 def _reordered(packed: Packed, into_panels: bool) -> Packed:

@@ -1,15 +1,18 @@
 """The `blockfp8` command. A command's module, and so torch, is imported only when it is run."""
 
 from importlib.util import find_spec
+from itertools import zip_longest
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
+from typer.core import TyperCommand
 
 from blockfp8._units import parse_size
 
 PICTURES = ".png", ".svg", ".pdf"
 MAX_GPUS = 1024
+_BUILT_IN = "\0"  # for the built-in text, since no file can have this name
 
 app = typer.Typer(
     add_completion=False,
@@ -213,7 +216,17 @@ def compare(
     raise typer.Exit(run(request, json_file, plot_file))
 
 
-@app.command()
+class _ConvertCommand(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Typer has no options whose value may be left out, so a bare `--calibrate` gets one."""
+        filled = []
+        for word, following in zip_longest(args, args[1:], fillvalue="-"):
+            is_bare = word == "--calibrate" and following.startswith("-")
+            filled.append(f"{word}={_BUILT_IN}" if is_bare else word)
+        return super().parse_args(ctx, filled)
+
+
+@app.command(cls=_ConvertCommand)
 def convert(
     src: Model,
     dst: Annotated[Path, typer.Argument(help="A new or empty folder.")],
@@ -243,8 +256,37 @@ def convert(
             help="With --format q3k, a module that is FP8 instead. Repeatable.",
         ),
     ] = None,
+    calibrate: Annotated[
+        str | None,
+        typer.Option(
+            metavar="[FILE]",
+            help="With --format q3k, round by what the layers do on this text, JSONL or chat log.",
+            show_default="a built-in text, if the model can be run",
+        ),
+    ] = None,
+    no_calibrate: Annotated[
+        bool, typer.Option("--no-calibrate", help="Round by the weights alone, which is quicker.")
+    ] = False,
+    tokens: Annotated[
+        int | None,
+        typer.Option(min=2048, help="Calibrate on no more than this.", show_default="32768"),
+    ] = None,
+    size: Annotated[
+        int | None,
+        typer.Option(
+            "--size",
+            metavar="SIZE",
+            parser=_size,
+            help="With --format q3k, keep the layers that gain most in FP8, up to this size.",
+        ),
+    ] = None,
 ) -> None:
     """Rewrite a checkpoint in another format, a few tensors at a time."""
-    from blockfp8.cli.convert_command import run
+    if calibrate is not None and no_calibrate:
+        raise typer.BadParameter("it contradicts --no-calibrate", param_hint="--calibrate")
+    from blockfp8.cli.convert_command import Options, run
 
-    run(src, dst, format, block, pow2, ignore or [], keep_fp8 or [])
+    calibrates = None if calibrate is None and not no_calibrate else not no_calibrate
+    text = None if calibrate is None or calibrate == _BUILT_IN else Path(calibrate)
+    formats = format, block, pow2, ignore or [], keep_fp8 or []
+    run(src, dst, Options(*formats, calibrates, text, tokens, size))

@@ -18,7 +18,7 @@ from blockfp8.measure.compare import Comparison, Reference
 from blockfp8.measure.compare.advice import Advice, advise
 from blockfp8.measure.compare.divergence import Divergence, Estimate
 from blockfp8.measure.compare.errors import CompareError
-from blockfp8.measure.compare.prompts import SAMPLE, Prompt, read_prompts
+from blockfp8.text.prompts import SAMPLE, Prompt, TextError, read_prompts
 
 LAYERS_SHOWN = 15
 
@@ -36,7 +36,7 @@ class Request(NamedTuple):
 
 def run(request: Request, json_file: Path | None, plot_file: Path | None) -> int:
     treat_termination_as_interrupt()
-    with errors_as_messages(CompareError, CheckpointError, OSError, status=2):
+    with errors_as_messages(CompareError, TextError, CheckpointError, OSError, status=2):
         prompts = read_prompts(request.prompts or SAMPLE)
         with stages() as progress:
             comparison = Comparison(request.model, request.baseline, request.arguments, progress)

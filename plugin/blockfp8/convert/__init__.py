@@ -2,35 +2,46 @@
 
 import json
 import os
+import re
 import shutil
-from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
+import torch
+
+from blockfp8._threads import map_in_threads
+from blockfp8._units import in_units
 from blockfp8.backends.cpu import Cpu
 from blockfp8.checkpoint.errors import CheckpointError
 from blockfp8.checkpoint.files import Folder, Hub
 from blockfp8.checkpoint.model import Checkpoint, config_name, read_checkpoint, read_description
-from blockfp8.checkpoint.servable import check_servable
 from blockfp8.checkpoint.shards import transformers_entry
-from blockfp8.checkpoint.weights import Weight, find_weights
 from blockfp8.convert.access import limit_access
+from blockfp8.convert.budget import modules_to_keep_fp8
 from blockfp8.convert.card import write_card
-from blockfp8.convert.config import ONLY_AS_STACKS, WEIGHTS_KEY, skip_list, with_scheme
+from blockfp8.convert.config import WEIGHTS_KEY
 from blockfp8.convert.destination import check_destination, staged
-from blockfp8.convert.readers import needs_a_stack
+from blockfp8.convert.output import Output
+from blockfp8.convert.reader import Matrix
 from blockfp8.convert.side_files import carry_over
-from blockfp8.convert.steps import Planner, RoundingError
-from blockfp8.convert.target import Request, choose_target
-from blockfp8.convert.writer import write_shards
-from blockfp8.formats import BLOCK_NAMES
+from blockfp8.convert.steps import Planner, RoundingError, Step
+from blockfp8.convert.target import Request
+from blockfp8.convert.writer import Shards
+from blockfp8.formats.q3k import Q3KTensor
+
+if TYPE_CHECKING:
+    from blockfp8.convert.calibration import Calibrator, Distance
+
+Advance = Callable[[int], None]  # takes a number of the source's bytes that are done with
 
 
 class Outcome(NamedTuple):
     worst: RoundingError | None  # if anything was rounded
-    notes: list[str]  # on the files beside the weights
+    notes: list[str]
+    distance: "Distance | None"  # if it was calibrated
 
 
 class Conversion:
@@ -44,51 +55,49 @@ class Conversion:
         files, layout, config, scheme = read_description(model)
         self._entry = transformers_entry(files, layout, config.fields.get(WEIGHTS_KEY))
         self._source = read_checkpoint(files, layout, config, scheme, self._entry)
-        _check_readable(self._source.weights.values())
         self._shards = shards = {header.file for header in self._source.headers.values()}
         self._own_files = sorted({config_name(layout), *filter(None, [self._entry]), *shards})
-        self._target = target = choose_target(self._source, request)
+        self._request, self.source_size = request, self._source.size
+        self.output = Output(self._source, request)  # with a size to fill, `run` revises it
+        self.bytes_to_read = self.output.bytes_to_read
+        self._size = request.calibration.size if request.calibration else None
+        if self._size is not None:
+            if self._size < self.output.size:
+                raise CheckpointError(
+                    f"--size is {in_units(self._size)}, and the model takes at least "
+                    f"{in_units(self.output.size)} ({self.output.size} bytes)"
+                )
+            self.bytes_to_read += sum(each.header.size for each in self.output.new_q3k.values())
 
-        groups = list(Planner(self._source, target).groups())
-        outputs = {name: header for group in groups for name, header in group.outputs.items()}
-        written = find_weights(outputs, target.scheme, config.qkv_chunks).values()
-        _check_order(written)
-        self._scheme = target.scheme
-        if target.scheme:
-            check_servable(written, config)
-            self._scheme = replace(target.scheme, skipped=skip_list(written, target.scheme, config))
-        self._config = with_scheme(config, self._scheme)
-        if any(needs_a_stack(weight, config) for weight in written):
-            self._config.setdefault(WEIGHTS_KEY, ONLY_AS_STACKS)
-        self.notes = target.notes
-        counts = Counter(map(_format_name, written)).most_common()
-        self.contents = ", ".join(f"{count} in {name}" for name, count in counts)
-        self.source_size = self._source.size
-        self.size = sum(header.size for header in outputs.values())
-        self.bytes_to_read = sum(step.bytes_read for group in groups for step in group.steps)
-
-    def run(self, workers: int, advance: Callable[[int], None]) -> Outcome:
+    def run(self, workers: int, advance: Advance) -> Outcome:
         """Whatever else can fail comes before the weights are downloaded or read."""
         layout = self._source.layout
         with staged(self._destination, last=config_name(layout)) as folder:
             notes = carry_over(self._source, self._own_files, folder)
-            write_card(folder, self._scheme, self.contents)
-            if (free := shutil.disk_usage(folder).free) < self.size:
-                raise CheckpointError(
-                    f"{self._destination} needs {self.size:,} bytes, and its disk has {free:,} free"
-                )
+            write_card(folder, self.output.scheme, self.output.contents)
+            self._require_space(folder)
             source = self._on_disk()
-            groups = list(Planner(source, self._target).groups())
-            errors = write_shards(folder, layout, groups, workers, advance)
+            calibrator = self._calibrator(source, folder, notes)
+            if calibrator and self._size:
+                notes.append(self._fill(source, calibrator, self._size, advance))
+                write_card(folder, self.output.scheme, self.output.contents)
+                self._require_space(folder)
+            worst, distance = self._write_weights(source, folder, calibrator, workers, advance)
             assert isinstance(source.files, Folder)
             for name in self._own_files:
                 source.files.require_unchanged(name)
             # Last, so that even the staging folder is no model until it is whole.
-            text = json.dumps(self._config, indent=2, ensure_ascii=False) + "\n"
+            text = json.dumps(self.output.config, indent=2, ensure_ascii=False) + "\n"
             (folder / config_name(layout)).write_text(text, "utf-8", errors="backslashreplace")
             if isinstance(self._source.files, Folder):
                 limit_access(folder, self._source.files, self._shards)
-        return Outcome(max(errors, default=None), notes)
+        return Outcome(worst, notes, distance)
+
+    def _require_space(self, folder: Path) -> None:
+        if (free := shutil.disk_usage(folder).free) < (size := self.output.size):
+            raise CheckpointError(
+                f"{self._destination} needs {size:,} bytes, and its disk has {free:,} free"
+            )
 
     def _on_disk(self) -> Checkpoint:
         source = self._source
@@ -97,24 +106,71 @@ class Conversion:
         folder = source.files.download(self._own_files)
         return read_checkpoint(folder, source.layout, source.config, source.scheme, self._entry)
 
+    def _calibrator(
+        self, source: Checkpoint, folder: Path, notes: list[str]
+    ) -> "Calibrator | None":
+        if not (calibration := self._request.calibration) or not self.output.new_q3k:
+            return None
+        # It imports transformers, which takes seconds.
+        from blockfp8.convert.calibration import Calibrator, CannotCalibrate
 
-def _check_readable(weights: Iterable[Weight]) -> None:
-    for weight in weights:
-        if weight.is_fnuz:
-            raise CheckpointError(f"{weight.name} is e4m3fnuz, which only `vllm serve` reads")
-        _check_order([weight])
+        try:
+            return Calibrator(source, folder, calibration, self.output.new_q3k)
+        except CannotCalibrate as error:
+            if calibration.is_required:
+                raise CheckpointError(f"cannot calibrate: {error}") from error
+            notes.append(f"It is not calibrated, and so less accurate: {error}.")
+            return None
+
+    def _fill(
+        self, source: Checkpoint, calibrator: "Calibrator", size: int, advance: Advance
+    ) -> str:
+        """Revises the output to keep more layers in FP8, and says which."""
+        divergences = calibrator.divergences(self.output.new_q3k, advance)
+        modules = modules_to_keep_fp8(source, self.output, divergences, size)
+        if {weight.module for weight in self.output.new_q3k.values()} <= set(modules):
+            raise CheckpointError("--size has room for every layer in FP8. Use --format fp8.")
+        exactly = (f"re:{re.escape(module)}$" for module in modules)
+        request = replace(self._request, keep_fp8=(*self._request.keep_fp8, *exactly))
+        self.output = Output(source, request)
+        return f"--size keeps these in FP8: {', '.join(modules) or 'none'}."
+
+    def _write_weights(
+        self,
+        source: Checkpoint,
+        folder: Path,
+        calibrator: "Calibrator | None",
+        workers: int,
+        advance: Advance,
+    ) -> "tuple[RoundingError | None, Distance | None]":
+        planner = Planner(source, self.output.target)
+        groups = list(planner.groups())
+        shards = Shards(folder, source.layout, groups)
+        calibrated: dict[Matrix | None, RoundingError] = {}
+
+        def store(matrix: Matrix, rounded: Q3KTensor, error: float) -> None:
+            planner.write_q3k(matrix, rounded, shards.write)
+            calibrated[matrix] = RoundingError(error, matrix.weight.name)
+            advance(matrix.header.size)
+
+        def take(step: Step) -> RoundingError | None:
+            error = step.run(shards.write)
+            advance(step.bytes_read)
+            return error
+
+        distance = calibrator.run(self.output.target, store) if calibrator else None
+        steps = [step for group in groups for step in group.steps if step.rounds not in calibrated]
+        with _threads_shared_by(workers):
+            errors = [*calibrated.values(), *filter(None, map_in_threads(take, steps, workers))]
+        shards.write_index()
+        return max(errors, default=None), distance
 
 
-def _check_order(weights: Iterable[Weight]) -> None:
-    for weight in weights:
-        if weight.chunks and weight.encoding:
-            raise CheckpointError(
-                f"vLLM takes the rows of {weight.name} in one order in FP8, and in another "
-                "unquantized. Serve an FP8 model as it is; for another, add `--ignore qkv_proj`."
-            )
-
-
-def _format_name(weight: Weight) -> str:
-    if not weight.encoding:
-        return weight.header.dtype
-    return f"{weight.encoding.format.name} ({BLOCK_NAMES[weight.encoding.block]})"
+@contextmanager
+def _threads_shared_by(workers: int) -> Iterator[None]:
+    threads = torch.get_num_threads()
+    torch.set_num_threads(max(1, threads // workers))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)

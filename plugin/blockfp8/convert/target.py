@@ -20,6 +20,7 @@ from blockfp8.convert.readers import misread_weights
 from blockfp8.formats import BLOCK_NAMES, fp8, mxfp8, q3k
 from blockfp8.formats.base import Block, Encoding
 from blockfp8.formats.fp8 import ACTIVATION_BLOCK, CHANNEL_BLOCK, GROUP, TENSOR_BLOCK, WEIGHT_BLOCK
+from blockfp8.text.prompts import Prompt
 
 Format = Literal["fp8", "compressed-tensors", "mxfp8", "q3k", "bf16"]
 
@@ -46,12 +47,21 @@ _MXFP8 = Scheme(blocks=(mxfp8.BLOCK,), activations="1x32", dialect="compressed-t
 
 
 @dataclass(frozen=True)
+class Calibration:
+    prompts: Sequence[Prompt]
+    tokens: int  # the most that are used
+    size: int | None = None  # of the result, in bytes, up to which layers are kept in FP8
+    is_required: bool = True  # else a model that cannot be run is rounded without it
+
+
+@dataclass(frozen=True)
 class Request:
     format: Format
     block: Block | None = None  # by default 128x128, or that of an FP8 source
     pow2: bool = False
     ignore: tuple[str, ...] = ()
     keep_fp8: tuple[str, ...] = ()
+    calibration: Calibration | None = None
 
 
 @dataclass(frozen=True)
@@ -60,6 +70,12 @@ class Target:
     encodings: Mapping[str, Encoding] = field(default_factory=dict)  # of what ends up quantized
     notes: tuple[str, ...] = ()  # where that differs from what the user may expect, and why
     rounds_fp8_again: bool = False
+
+    def rounds(self, weight: Weight) -> bool:
+        """Whether that weight of the source is quantized anew."""
+        encoding = self.encodings.get(weight.name)
+        again = self.rounds_fp8_again and weight.format is fp8.FORMAT
+        return bool(encoding and (again or weight.format is not encoding.format))
 
 
 def choose_target(source: Checkpoint, request: Request) -> Target:

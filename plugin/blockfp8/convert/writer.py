@@ -3,52 +3,47 @@
 import json
 import math
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from blockfp8._threads import map_in_threads
 from blockfp8.checkpoint.files import Header
 from blockfp8.checkpoint.shards import INDEX_SUFFIX
-from blockfp8.convert.steps import Group, RoundingError, Step
+from blockfp8.convert.steps import Group
 
 SHARD_BYTES = 4 << 30
 
 
-def write_shards(
-    folder: Path, stem: str, groups: Sequence[Group], workers: int, advance: Callable[[int], None]
-) -> list[RoundingError]:
-    shards = list(_fill_shards(groups))
-    places: dict[str, Header] = {}
-    for number, outputs in enumerate(shards, start=1):
-        suffix = f"-{number:05}-of-{len(shards):05}" if shards[1:] else ""
-        places |= _start_shard(folder / f"{stem}{suffix}.safetensors", outputs)
+class Shards:
+    """Creates the files at their full size. Their pieces may then be written in any order."""
 
-    def write(name: str, offset: int, tensor: Tensor) -> None:
-        data = tensor.contiguous().view(-1).view(torch.uint8).numpy()
-        assert offset + data.size <= places[name].size
-        with (folder / places[name].file).open("r+b") as file:
-            file.seek(places[name].start + offset)
+    def __init__(self, folder: Path, stem: str, groups: Sequence[Group]) -> None:
+        self._folder, self._stem = folder, stem
+        self._places: dict[str, Header] = {}
+        shards = list(_fill_shards(groups))
+        for number, outputs in enumerate(shards, start=1):
+            suffix = f"-{number:05}-of-{len(shards):05}" if shards[1:] else ""
+            self._places |= _start_shard(folder / f"{stem}{suffix}.safetensors", outputs)
+
+    def write(self, name: str, offset: int, tensor: Tensor) -> None:
+        data, place = tensor.contiguous().view(-1).view(torch.uint8).numpy(), self._places[name]
+        assert offset + data.size <= place.size
+        with (self._folder / place.file).open("r+b") as file:
+            file.seek(place.start + offset)
             file.write(data.data)
 
-    def take(step: Step) -> RoundingError | None:
-        error = step.run(write)
-        advance(step.bytes_read)
-        return error
-
-    steps = [step for group in groups for step in group.steps]
-    errors = list(filter(None, map_in_threads(take, steps, workers)))
-    # Without an index, vLLM would load every safetensors file here, such as a LoRA's.
-    if len(list(folder.glob("*.safetensors"))) > 1:
-        index = {
-            "metadata": {"total_size": sum(place.size for place in places.values())},
-            "weight_map": {name: places[name].file for name in sorted(places)},
-        }
-        (folder / f"{stem}{INDEX_SUFFIX}").write_text(json.dumps(index, indent=2) + "\n")
-    return errors
+    def write_index(self) -> None:
+        """Without one, vLLM would load every safetensors file here, such as a LoRA's."""
+        if len(list(self._folder.glob("*.safetensors"))) > 1:
+            index = {
+                "metadata": {"total_size": sum(place.size for place in self._places.values())},
+                "weight_map": {name: self._places[name].file for name in sorted(self._places)},
+            }
+            text = json.dumps(index, indent=2) + "\n"
+            (self._folder / f"{self._stem}{INDEX_SUFFIX}").write_text(text)
 
 
 def _fill_shards(groups: Sequence[Group]) -> Iterator[dict[str, Header]]:

@@ -24,9 +24,9 @@ from blockfp8.measure.compare.divergence import (
 from blockfp8.measure.compare.engine import Engine, Side, start_engine
 from blockfp8.measure.compare.errors import CompareError
 from blockfp8.measure.compare.layers import Layer, quantized_layers
-from blockfp8.measure.compare.prompts import Prompt
-from blockfp8.measure.compare.windows import Window, excerpts
 from blockfp8.measure.served import open_servable
+from blockfp8.text.prompts import Prompt
+from blockfp8.text.windows import Window, excerpts
 
 TOKENS = 16384
 LEAST_TOKENS = 32  # fewer give no interval worth the name
@@ -127,7 +127,7 @@ class Comparison:
                 self._progress("Dequantizing", done, conversion.bytes_to_read)
 
             conversion.run(min(4, torch.get_num_threads()), advance)
-            yield side._replace(model=folder, size=conversion.size)
+            yield side._replace(model=folder, size=conversion.output.size)
 
     def _rank(self, engine: Engine, layers: list[Layer], sample: list[Window]) -> list[LayerError]:
         """Quantizes one layer at a time, and sees how far the predictions move.

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from blockfp8.checkpoint.model import Checkpoint
+from blockfp8.convert.budget import best_within
 from blockfp8.measure.compare.layers import Layer
 
 DEFAULT_SHARE = 0.1  # of what a finer format for every layer would take
@@ -48,18 +49,6 @@ def advise(
 
 
 def best_layers(errors: Sequence[LayerError], budget: int) -> list[LayerError]:
-    """The greatest sum of errors whose extra bytes fit `budget`: a knapsack, solved exactly."""
-    # Each choice here removes more error than any smaller one. Layers come in few sizes, so there
-    # are few such choices. The last field has a bit for each layer.
-    frontier = [(0, 0.0, 0)]
-    for index, (layer, kl) in enumerate(errors):
-        grown = [
-            (size + layer.extra_bytes, removed + kl, chosen | 1 << index)
-            for size, removed, chosen in frontier
-            if size + layer.extra_bytes <= budget
-        ]
-        choices, frontier = sorted(frontier + grown, key=lambda each: (each[0], -each[1])), []
-        for choice in choices:
-            if not frontier or choice[1] > frontier[-1][1]:
-                frontier.append(choice)
-    return [error for index, error in enumerate(errors) if frontier[-1][2] >> index & 1]
+    """The greatest sum of errors whose extra bytes fit `budget`."""
+    offers = [(layer.extra_bytes, kl) for layer, kl in errors]
+    return [errors[index] for index in best_within(offers, budget)]

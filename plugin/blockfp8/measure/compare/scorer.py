@@ -16,9 +16,9 @@ from blockfp8.measure.compare.divergence import CANDIDATES, Scores
 from blockfp8.measure.compare.engine import Side
 from blockfp8.measure.compare.errors import CompareError
 from blockfp8.measure.compare.layers import Layer
-from blockfp8.measure.compare.prompts import Prompt
 from blockfp8.measure.compare.tokenizing import Tokenizer
-from blockfp8.measure.compare.windows import Window, cut_windows
+from blockfp8.text.prompts import Prompt
+from blockfp8.text.windows import Window, cut_windows
 
 
 class Scorer:

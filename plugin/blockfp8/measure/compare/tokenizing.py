@@ -7,9 +7,7 @@ from vllm.renderers.registry import renderer_from_config
 from blockfp8.measure.compare import settings
 from blockfp8.measure.compare.engine import Side
 from blockfp8.measure.compare.errors import CompareError
-from blockfp8.measure.compare.prompts import Chat, Prompt
-
-MAX_CHARACTERS_PER_TOKEN = 32  # on average, in any real text
+from blockfp8.text.prompts import MAX_CHARACTERS_PER_TOKEN, Chat, Prompt
 
 
 class Tokenizer:

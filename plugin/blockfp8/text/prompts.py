@@ -1,4 +1,4 @@
-"""Reads the text to score: plain text, JSON records or chat logs."""
+"""Reads sample text: plain text, JSON records or chat logs."""
 
 import json
 import re
@@ -7,10 +7,9 @@ from io import BytesIO, TextIOWrapper
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from blockfp8.measure.compare.errors import CompareError
-
 SAMPLE = Path(__file__).with_name("sample.txt")
 MAX_BYTES = 64 << 20
+MAX_CHARACTERS_PER_TOKEN = 32  # on average, in any real text
 
 Message = dict[str, Any]
 
@@ -19,6 +18,10 @@ _TABLE_SUFFIXES = (".csv", ".tsv", ".parquet", ".xlsx")
 _STARTS_AS_JSON = re.compile(r'[\s\[]*\{\s*"')
 _BETWEEN_RECORDS = re.compile(r"[\s,\ufeff]*")  # files that were joined keep their BOMs
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
+
+
+class TextError(ValueError):
+    """Text that cannot be used. The message names the place."""
 
 
 class Chat(NamedTuple):
@@ -34,14 +37,14 @@ class Prompt(NamedTuple):
 def read_prompts(file: Path) -> list[Prompt]:
     """Plain text is one running text. JSON has a prompt in each record."""
     if file.suffix.lower() in _TABLE_SUFFIXES:
-        raise CompareError(f"{file} is a table. Save its prompts as JSONL, or as plain text.")
+        raise TextError(f"{file} is a table. Save its prompts as JSONL, or as plain text.")
     text = _read_text(file)
     if file.suffix.lower() in _JSON_SUFFIXES or _STARTS_AS_JSON.match(text):
         prompts = [_prompt(record, place) for record, place in _records(text, file)]
     else:
         prompts = [Prompt(text.strip(), str(file))]
     if not (prompts := [prompt for prompt in prompts if prompt.content]):
-        raise CompareError(f"{file} has no text")
+        raise TextError(f"{file} has no text")
     return prompts
 
 
@@ -49,14 +52,14 @@ def _read_text(file: Path) -> str:
     with file.open("rb") as stream:
         content = stream.read(MAX_BYTES + 1)  # a pipe has no size to ask for
     if len(content) > MAX_BYTES:
-        raise CompareError(f"{file} is over the limit of {MAX_BYTES >> 20} MiB. Pass a part of it.")
+        raise TextError(f"{file} is over the limit of {MAX_BYTES >> 20} MiB. Pass a part of it.")
     try:
         text = TextIOWrapper(BytesIO(content), "utf-8-sig").read()
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
-        raise CompareError(f"{file}, line {line}: not UTF-8 text. Save it as UTF-8.") from None
+        raise TextError(f"{file}, line {line}: not UTF-8 text. Save it as UTF-8.") from None
     if "\0" in text:
-        raise CompareError(f"{file} holds NUL bytes, as UTF-16 does. Save it as UTF-8.")
+        raise TextError(f"{file} holds NUL bytes, as UTF-16 does. Save it as UTF-8.")
     return text
 
 
@@ -70,9 +73,9 @@ def _records(text: str, file: Path) -> Iterator[tuple[Any, str]]:
             value, end = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
             at = f"line {error.lineno}, column {error.colno}"
-            raise CompareError(f"{place}: not valid JSON ({error.msg}: {at})") from None
+            raise TextError(f"{place}: not valid JSON ({error.msg}: {at})") from None
         except (RecursionError, ValueError) as error:
-            raise CompareError(f"{place}: not readable as JSON ({error})") from None
+            raise TextError(f"{place}: not readable as JSON ({error})") from None
         match value:
             case [{"role": _}, *_]:
                 yield value, place
@@ -86,7 +89,7 @@ def _prompt(record: Any, place: str) -> Prompt:
     try:
         return Prompt(_content(record), place)
     except ValueError as error:
-        raise CompareError(f"{place}: {error}") from None
+        raise TextError(f"{place}: {error}") from None
 
 
 def _content(record: Any) -> str | Chat:
@@ -134,7 +137,7 @@ def _text_of(part: Any) -> str:
         case str(text) | {"text": str(text)}:
             return text
         case {"type": str(kind)}:  # vLLM would fetch an image from wherever the log points
-            raise ValueError(f"a message has a part of type {kind!r}, and only text is scored")
+            raise ValueError(f"a message has a part of type {kind!r}, and only text is read")
     raise ValueError(f'a part of a message needs a "text", and this is {_outline(part)}')
 
 

@@ -5,9 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from blockfp8.measure.compare import prompts
-from blockfp8.measure.compare.errors import CompareError
-from blockfp8.measure.compare.prompts import Chat, read_prompts
-from blockfp8.measure.compare.windows import Window, cut_windows, excerpts
+from blockfp8.text.prompts import Chat, TextError, read_prompts
+from blockfp8.text.windows import Window, cut_windows, excerpts
 
 ASK = {"role": "user", "content": "Où?\u2028Here"}
 REPLY = {"role": "assistant", "content": "[b]There[/b]"}
@@ -78,7 +77,7 @@ def test_plain_text_is_one_running_text(read):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_bad_line_is_named(read, line, message):
-    with pytest.raises(CompareError, match=f"prompts.jsonl, line 2002.*{message}"):
+    with pytest.raises(TextError, match=f"prompts.jsonl, line 2002.*{message}"):
         read(b'{"text": "good"}\r\n' * 2000 + b"\n" + line + b'\n{"text": "good"}')
 
 
@@ -88,12 +87,12 @@ def test_a_bad_line_is_named(read, line, message):
 )
 def test_a_file_that_cannot_be_used(read, monkeypatch, content, message):
     monkeypatch.setattr(prompts, "MAX_BYTES", 100)
-    with pytest.raises(CompareError, match=message):
+    with pytest.raises(TextError, match=message):
         read(content, "a.txt")
 
 
 def test_a_table_is_not_taken_for_prose(read):
-    with pytest.raises(CompareError, match="is a table"):
+    with pytest.raises(TextError, match="is a table"):
         read("id,prompt\n1,Hello", "a.csv")
 
 

@@ -1,0 +1,1 @@
+"""Sample text, for `compare` to score and for `convert` to calibrate on."""

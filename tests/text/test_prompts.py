@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from blockfp8.measure.compare import prompts
+from blockfp8.text import prompts
 from blockfp8.text.prompts import Chat, TextError, read_prompts
 from blockfp8.text.windows import Window, cut_windows, excerpts
 

@@ -126,7 +126,7 @@ class Conversion:
         self, source: Checkpoint, calibrator: "Calibrator", size: int, advance: Advance
     ) -> str:
         """Revises the output to keep more layers in FP8, and says which."""
-        divergences = calibrator.divergences(self.output.new_q3k, advance)
+        divergences = calibrator.divergences(advance)
         modules = modules_to_keep_fp8(source, self.output, divergences, size)
         if {weight.module for weight in self.output.new_q3k.values()} <= set(modules):
             raise CheckpointError("--size has room for every layer in FP8. Use --format fp8.")

@@ -1,8 +1,9 @@
 """Reads sample text: plain text, JSON records or chat logs."""
 
 import json
+import random
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from io import BytesIO, TextIOWrapper
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -46,6 +47,11 @@ def read_prompts(file: Path) -> list[Prompt]:
     if not (prompts := [prompt for prompt in prompts if prompt.content]):
         raise TextError(f"{file} has no text")
     return prompts
+
+
+def shuffled(prompts: Sequence[Prompt]) -> list[Prompt]:
+    """In a fixed order, since a log's start is no fair sample of it."""
+    return random.Random(0).sample(prompts, len(prompts))
 
 
 def _read_text(file: Path) -> str:

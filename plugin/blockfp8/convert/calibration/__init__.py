@@ -17,6 +17,7 @@ from blockfp8.convert.reader import Matrix, dequantize
 from blockfp8.convert.steps import round_matrix
 from blockfp8.convert.target import Calibration, Target
 from blockfp8.formats import q3k
+from blockfp8.formats.fp8 import ceil_div
 from blockfp8.text.prompts import TextError
 
 # One window in this many is held out, to measure the result on, up to a number.
@@ -49,6 +50,7 @@ class Calibrator:
         self, source: Checkpoint, side_files: Path, calibration: Calibration, names: Container[str]
     ) -> None:
         """`names` are those of the weights that are to be Q3_K."""
+        self._names = names
         try:
             config = transformers_config(source)
             tokenizer = load_tokenizer(side_files, config)
@@ -63,24 +65,22 @@ class Calibrator:
             cause = str(error).strip().partition("\n")[0] or repr(error)
             raise CannotCalibrate(f"transformers cannot run this model: {cause}") from error
 
-    def divergences(
-        self, names: Container[str], advance: Callable[[int], None]
-    ) -> dict[str, float]:
+    def divergences(self, advance: Callable[[int], None]) -> dict[str, float]:
         """What each of those weights would add in Q3_K."""
-        return divergences(self.model, self.windows, names, advance)
+        return divergences(self.model, self.windows, self._names, advance)
 
     @torch.no_grad()
     def run(self, target: Target, store: Store) -> Distance:
         """Stores each matrix that a token reaches, if it is to be Q3_K."""
         count = len(self.windows)
-        step = max(HELD_OUT_EVERY, -(-count // MAX_HELD_OUT))
+        step = max(HELD_OUT_EVERY, ceil_div(count, MAX_HELD_OUT))
         is_held_out = torch.zeros(count, dtype=torch.bool)
         is_held_out[min(step, count) - 1 :: step] = True
         taught, held_out = self.windows[~is_held_out], self.windows[is_held_out]
         multiply = _RoundAndMultiply(self.model, target, store, len(taught), count)
         # The held-out text passes twice: through the rounded matrices, and through the source's.
         windows = torch.cat([taught, held_out, held_out])
-        stride = -(-held_out.numel() * self.model.vocabulary // MAX_LOGITS)
+        stride = ceil_div(held_out.numel() * self.model.vocabulary, MAX_LOGITS)
         scored = slice(len(taught), None), slice(None, -1, stride)
         result, source = self.model.logprobs(windows, multiply, scored).chunk(2)
         return _distance(taught.numel(), held_out[:, 1::stride, None], source, result)

@@ -1,6 +1,5 @@
 """Turns sample text into windows of tokens, all of one length."""
 
-import random
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import AutoTokenizer
 
-from blockfp8.text.prompts import MAX_CHARACTERS_PER_TOKEN, Chat, Prompt, TextError
+from blockfp8.text.prompts import MAX_CHARACTERS_PER_TOKEN, Chat, Prompt, TextError, shuffled
 from blockfp8.text.windows import cut_windows
 
 WINDOW_TOKENS = 512
@@ -25,8 +24,7 @@ def load_tokenizer(folder: Path, config: Any) -> Any:
 
 def tokenize(tokenizer: Any, prompts: Sequence[Prompt], limit: int) -> Tensor:
     """[windows, WINDOW_TOKENS], from at most about `limit` tokens."""
-    shuffled = random.Random(0).sample(prompts, len(prompts))  # a log's start is no fair sample
-    texts = (_encode(tokenizer, prompt, limit) for prompt in shuffled)
+    texts = (_encode(tokenizer, prompt, limit) for prompt in shuffled(prompts))
     # A start that several prompts share, such as a system prompt, is kept once.
     pieces = cut_windows(texts, limit + 1, limit, bos=None)
     tokens = [token for each in pieces for token in each.tokens[each.first - 1 :]]

@@ -1,7 +1,6 @@
 """Scores the same text under blockfp8 and under an unquantized baseline, one after the other."""
 
 import math
-import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -25,7 +24,7 @@ from blockfp8.measure.compare.engine import Engine, Side, start_engine
 from blockfp8.measure.compare.errors import CompareError
 from blockfp8.measure.compare.layers import Layer, quantized_layers
 from blockfp8.measure.served import open_servable
-from blockfp8.text.prompts import Prompt
+from blockfp8.text.prompts import Prompt, shuffled
 from blockfp8.text.windows import Window, excerpts
 
 TOKENS = 16384
@@ -69,7 +68,7 @@ class Comparison:
     ) -> Reference:
         """Scores up to `tokens`, and ranks the layers on `layer_tokens` of them, if any."""
         layers = self._layers_to_rank() if layer_tokens else []
-        prompts = random.Random(0).sample(prompts, len(prompts))  # a log's start is no fair sample
+        prompts = shuffled(prompts)
         with start_engine() as engine:
             self._progress("Tokenizing", 0, 0)
             windows, bos = engine.call("tokenize", self._ours, prompts, tokens)

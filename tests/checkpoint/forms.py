@@ -83,6 +83,13 @@ FORMS = {
     "mxfp8, modelopt": Form(
         {"quant_method": "modelopt", "quant_algo": "MXFP8"}, (1, 32), "weight_scale", torch.uint8
     ),
+    "mxfp8, auto-round": Form(
+        {"quant_method": "auto-round", "bits": 8, "data_type": "mx_fp", "group_size": 32}
+        | {"act_bits": 8},
+        (1, 32),
+        "weight_scale",
+        torch.uint8,
+    ),
     "mxfp8, 32x32": Form(
         UE8M0 | {"weight_block_size": [32, 32]}, (32, 32), dtype=torch.float8_e8m0fnu
     ),

@@ -219,7 +219,9 @@ def test_a_real_model_answers_on_cutlass(tmp_path):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("topic", ["architectures", "deepseek_v4", "handover", "pooling", "sleep"])
+@pytest.mark.parametrize(
+    "topic", ["architectures", "deepseek_v4", "handover", "mixed_experts", "pooling", "sleep"]
+)
 def test_what_needs_vllms_cuda_platform(topic):
     assert_tests_pass(90, f"tests/serving/test_{topic}.py", "-m", "slow")
 

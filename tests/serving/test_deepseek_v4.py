@@ -1,8 +1,9 @@
-"""DeepSeek-V4, as far as loading. Its attention runs only on kernels that come without PTX."""
+"""DeepSeek-V4, but for its attention, which runs only on kernels that come without PTX."""
 
 import pytest
 import torch
 from safetensors.torch import save_file
+from torch.nn.functional import silu
 
 from tests import oracle
 from tests.checkpoint.forms import UE8M0, Form, edit_config, edit_tensors, read_tensors
@@ -18,6 +19,7 @@ pytestmark = [
 FORM = Form(UE8M0, scale_name="scale", dtype=torch.float8_e8m0fnu)
 NAMES = {"model.": "", "hc_head.hc_": "hc_head_", "attn.norm": "attn.kv_norm", "_tokens": ""}
 SETTINGS = {"kv_cache_dtype": "fp8", "linear_backend": "triton"}
+LIMIT = 0.5  # of SwiGLU, low enough to bite
 OURS = {
     "attn.fused_wqa_wkv": ["attn.wq_a", "attn.wkv"],
     "attn.wq_b": ["attn.wq_b"],
@@ -33,9 +35,9 @@ def is_fp8(module):
     return module.endswith(leaves) and "compressor" not in module
 
 
-def save(folder):
+def save(folder, model=None):
     """Under DeepSeek's own names."""
-    tiny_model("deepseek_v4").save_pretrained(folder)
+    (model or tiny_model("deepseek_v4")).save_pretrained(folder)
     tensors = {}
     for name, tensor in read_tensors(folder).items():
         for theirs, own in NAMES.items():
@@ -76,6 +78,46 @@ def test_with_fp8_experts(tmp_path):
         for stack, want in ("w13", torch.cat([gate, up])), ("w2", down):
             packed = (getattr(experts, f"{stack}_weight{end}")[3] for end in ("", "_scale_inv"))
             assert dequantized(*packed).equal(want)
+
+
+@pytest.mark.parametrize("layer", [0, 1], ids=["routed by hash", "routed by score"])
+def test_its_moe_block(tmp_path, layer):
+    from vllm.config import get_current_vllm_config
+    from vllm.forward_context import set_forward_context
+
+    source = tiny_model("deepseek_v4", swiglu_limit=LIMIT)
+    source.model.layers[0].mlp.gate.tid2eid.copy_(random_routes(source.config))
+    reals = save(tmp_path, source)
+    tokens = torch.arange(20)  # for fewer, the router has a kernel without PTX
+    x = torch.randn(len(tokens), source.config.hidden_size).bfloat16()
+
+    def expert(name):
+        gate, up, down = (reals[f"layers.{layer}.ffn.{name}.w{n}.weight"] for n in (1, 3, 2))
+        gate, up = (product(x, weight).bfloat16().float() for weight in (gate, up))
+        return product((silu(gate.clamp(max=LIMIT)) * up.clamp(-LIMIT, LIMIT)).bfloat16(), down)
+
+    with torch.inference_mode():
+        router = source.model.layers[layer].mlp.gate.bfloat16().float()
+        _, weights, ids = router(x.float(), *[tokens][layer:])
+    routed = torch.stack([expert(f"experts.{n}") for n in range(router.num_experts)], dim=1)
+    chosen = routed.take_along_dim(ids[..., None], dim=1)
+    want = expert("shared_experts") + (chosen * weights[..., None]).sum(dim=1)
+    with (
+        loaded(tmp_path, **SETTINGS) as model,
+        set_forward_context(None, get_current_vllm_config(), num_tokens=len(x)),
+        torch.inference_mode(),
+    ):
+        got = model.model.layers[layer].ffn(x.cuda(), tokens.cuda())
+    assert oracle.error(got, want) < 0.01
+
+
+def product(x, weight):
+    return oracle.rounded(x, (1, 128), pow2=True) @ weight.double().T
+
+
+def random_routes(config):
+    scores = torch.rand(config.vocab_size, config.num_local_experts)
+    return scores.topk(config.num_experts_per_tok).indices
 
 
 def test_with_fp4_experts(tmp_path, monkeypatch, log):

@@ -230,9 +230,8 @@ def test_serving_makes_the_checks_of_inspect_before_any_weight_loads(tmp_path):
     assert "expert_dtype='fp4'" in refusal()
 
 
-def test_deepseek_v4_in_another_dialect_is_refused(tmp_path):
+def test_deepseek_v4_is_not_quantized_as_it_loads(tmp_path):
     """Its `wo_a` can run only on vLLM's `fp8`."""
     tiny_model("deepseek_v4").save_pretrained(tmp_path)
-    edit_config(tmp_path, quantization_config=FORMS["fbgemm"].config)
     with pytest.raises(ValueError, match="serves deepseek_v4 only with quant_method fp8"):
         loaded(tmp_path).__enter__()

@@ -26,6 +26,12 @@ def layouts(files: Files) -> list[str]:
     return [TRANSFORMERS, MISTRAL] if has_both else [MISTRAL]
 
 
+def saved_state(files: Files) -> list[str]:
+    """Its files, if the folder holds a sharded state and no checkpoint."""
+    shards = _top_level_shards(files)
+    return shards if all(map(_SAVED_STATE.fullmatch, shards)) else []
+
+
 def vllms_entry(files: Files, layout: str) -> str | None:
     """The index by which vLLM finds the weights. Without one, it loads every shard."""
     index, single = f"{layout}{INDEX_SUFFIX}", f"{layout}.safetensors"

@@ -6,6 +6,7 @@ from functools import cache
 from blockfp8._compatibility import vllm_mismatch
 
 NAME = "blockfp8"
+LAYOUT_TENSOR = "blockfp8_layout"  # which each of our layers adds to a saved state
 MISTRAL_ARCHITECTURE = "BlockFp8MistralForCausalLM"
 
 

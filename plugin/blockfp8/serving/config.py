@@ -15,7 +15,6 @@ from vllm.model_executor.layers.quantization.base_config import (
 from blockfp8.checkpoint.dialects import DEEPSEEK_V4, WITHOUT_US, read_scheme
 from blockfp8.checkpoint.errors import CheckpointError, NoHeaders
 from blockfp8.checkpoint.files import find_files
-from blockfp8.checkpoint.handover import find_handover
 from blockfp8.checkpoint.mamba import vllms_name
 from blockfp8.checkpoint.model import Checkpoint, ModelConfig, read_checkpoint
 from blockfp8.checkpoint.names import NameList
@@ -96,18 +95,11 @@ class BlockFp8Config(QuantizationConfig):
     def override_quantization_method(
         cls, hf_quant_cfg: dict[str, Any], user_quant: str | None, hf_config: Any = None
     ) -> str | None:
-        from vllm.platforms import current_platform
-
         if user_quant != NAME:
             return None
-        config = ModelConfig(hf_config.to_dict() if hf_config else {})
-        if not (handover := find_handover(hf_quant_cfg, config)):
-            return NAME
-        method, cause = handover
-        if current_platform.is_cpu():
-            raise CheckpointError(f"this model needs vLLM's {method} and so a GPU, since {cause}")
-        logger.warning("blockfp8: the whole model runs on vLLM's %s, since %s.", method, cause)
-        return method
+        from blockfp8.serving.handover import choose_method
+
+        return choose_method(hf_quant_cfg, hf_config)
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "BlockFp8Config":

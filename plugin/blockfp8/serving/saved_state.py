@@ -13,9 +13,8 @@ from vllm.model_executor.model_loader.tensorizer import is_vllm_tensorized
 from vllm.model_executor.model_loader.utils import device_loading_context
 
 from blockfp8.checkpoint.errors import CheckpointError
-from blockfp8.serving import NAME
+from blockfp8.serving import LAYOUT_TENSOR, NAME
 
-_LAYOUT = "blockfp8_layout"
 _SAVE_AGAIN = (
     f"Save it again under --quantization {NAME}, with this version, backend and parallel layout."
 )
@@ -31,7 +30,7 @@ def _add_layouts(model: nn.Module, state: dict[str, Tensor], prefix: str, _: obj
     for name, layer in _our_layers(model).items():
         if layer.quant_method.weights.has_served:
             digest = sha256(f"{version(NAME)}{layer.quant_method.layout}".encode()).digest()
-            state[f"{prefix}{name}.{_LAYOUT}"] = torch.tensor([*digest], device="cpu").byte()
+            state[f"{prefix}{name}.{LAYOUT_TENSOR}"] = torch.tensor([*digest], device="cpu").byte()
 
 
 def _our_layers(model: nn.Module) -> dict[str, Any]:
@@ -76,7 +75,7 @@ class BlockFp8StateLoader(ShardedStateLoader):
                 "layer that is not quantized."
             )
         own, (module, _, kind) = self._expected[own_name], name.rpartition(".")
-        if f"{module}.{_LAYOUT}" not in self._expected or kind.endswith("bias"):
+        if f"{module}.{LAYOUT_TENSOR}" not in self._expected or kind.endswith("bias"):
             if own.is_floating_point() and saved.itemsize == 1 < own.itemsize:
                 raise CheckpointError(f"the saved {name} is quantized, but not by this config")
         elif (saved.dtype, saved.shape) != (own.dtype, own.shape):
@@ -84,7 +83,7 @@ class BlockFp8StateLoader(ShardedStateLoader):
                 f"the saved {name} is {saved.dtype} of shape {list(saved.shape)}, not {own.dtype} "
                 f"of shape {list(own.shape)}. {_SAVE_AGAIN}"
             )
-        elif kind == _LAYOUT and not saved.cpu().equal(own):
+        elif kind == LAYOUT_TENSOR and not saved.cpu().equal(own):
             raise CheckpointError(f"the saved {module} is packed in another way. {_SAVE_AGAIN}")
         return own_name
 

@@ -1,4 +1,4 @@
-"""Stands in for vLLM's own CUDA ops, as far as Llama, Qwen3, DeepSeek-V3 and its `fp8` need them.
+"""Stands in for vLLM's own CUDA ops, as far as Llama, Qwen3, DeepSeek and its `fp8` need them.
 
 Its wheel holds no PTX for them. Each function here takes its op's arguments, as CPU tensors.
 """
@@ -7,7 +7,7 @@ import warnings
 from functools import partial
 
 import torch
-from torch.nn.functional import silu
+from torch.nn.functional import silu, softplus
 
 from gpusim.on_host import run_on_host
 
@@ -21,6 +21,7 @@ def install():
             rms_norm,
             fused_add_rms_norm,
             silu_and_mul,
+            silu_and_mul_with_clamp,
             rotary_embedding,
             merge_attn_states,
             per_token_group_fp8_quant,
@@ -28,7 +29,7 @@ def install():
             silu_and_mul_per_block_quant,
         ],
         "_C_cache_ops": [concat_and_cache_mla, gather_and_maybe_dequant_cache],
-        "_moe_C": [topk_softmax, moe_align_block_size, moe_sum],
+        "_moe_C": [topk_softmax, topk_softplus_sqrt, moe_align_block_size, moe_sum],
     }.items():
         _libraries.append(library := torch.library.Library(namespace, "IMPL"))
         for function in functions:
@@ -49,6 +50,12 @@ def fused_add_rms_norm(x, residual, weight, epsilon):
 def silu_and_mul(result, x):
     gate, up = x.chunk(2, dim=-1)
     result.copy_(silu(gate) * up)
+
+
+def silu_and_mul_with_clamp(result, x, limit, alpha=1.0, beta=0.0):
+    gate, up = x.float().chunk(2, -1)
+    gate = gate.clamp(max=limit)
+    result.copy_(gate * (alpha * gate).sigmoid() * (up.clamp(-limit, limit) + beta))
 
 
 def rotary_embedding(positions, query, key, head_size, cos_sin_cache, is_neox):
@@ -113,6 +120,21 @@ def topk_softmax(weights, ids, source_rows, logits, renormalize, bias=None, is_p
         weights /= weights.sum(-1, keepdim=True)
     ids.copy_(chosen if is_padding is None else chosen.masked_fill(is_padding[:, None], -1))
     source_rows.copy_(torch.arange(ids.numel()).view(-1, len(ids)).T)
+
+
+def topk_softplus_sqrt(
+    weights, ids, source_rows, logits, renormalize, factor, bias, tokens, table, is_padding, *vision
+):
+    """With a table, a token's id picks its experts."""
+    assert not any(vision), "the simulator lacks the routing of image tokens"
+    scores = softplus(logits.float()).sqrt()
+    if table is None:
+        chosen = (scores if bias is None else scores + bias).topk(ids.shape[1]).indices
+    else:
+        chosen = table[tokens].long()
+    weights.copy_(scores.gather(1, chosen))
+    weights *= factor / weights.sum(-1, keepdim=True) if renormalize else factor
+    ids.copy_(chosen if is_padding is None else chosen.masked_fill(is_padding[:, None], -1))
 
 
 def moe_align_block_size(ids, experts, size, routes, tile_experts, total, *options):

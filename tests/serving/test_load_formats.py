@@ -49,6 +49,8 @@ def test_a_state_that_would_be_misread_is_refused(tmp_path):
     state = with_only_the_config(source, tmp_path / "state")
     with loaded(source) as model:
         ShardedStateLoader.save_model(model, str(state))
+    for shard in list(state.glob("*.safetensors")):  # a link must be as good as the file
+        shard.symlink_to(shard.rename(tmp_path / shard.name))
     options = {"blockfp8": {"backend": "reference"}}
     assert_refused("down_proj is packed in another way", additional_config=options)
     skips = read_config(source)["quantization_config"] | {"ignore": ["o_proj"]}

@@ -10,7 +10,7 @@ from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS, get_qu
 from vllm.platforms import current_platform
 
 from blockfp8.checkpoint.dialects import DEEPSEEK_V4, read_scheme
-from blockfp8.checkpoint.errors import CheckpointError
+from blockfp8.checkpoint.errors import CheckpointError, NoHeaders
 from blockfp8.checkpoint.files import Folder
 from blockfp8.checkpoint.model import ModelConfig
 from blockfp8.checkpoint.shards import saved_state
@@ -89,4 +89,6 @@ def _is_state_of_vllms(config: ModelConfig) -> bool:
         return False
     shards = saved_state(folder := Folder(Path(path)))
     names = (name for shard in shards for name in folder.headers(shard))
-    return bool(shards) and not any(name.endswith(LAYOUT_TENSOR) for name in names)
+    with suppress(NoHeaders):  # as behind a link, which is left to the loader
+        return bool(shards) and not any(name.endswith(LAYOUT_TENSOR) for name in names)
+    return False

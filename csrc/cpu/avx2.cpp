@@ -5,7 +5,7 @@
 namespace blockfp8::cpu {
 namespace {
 
-struct Avx2 {
+struct Avx2 : EncodesByDivision {
   using Sums = __m256;
   using Decoded = __m128i;  // eight float16
   using Operand = float;

@@ -8,7 +8,7 @@
 namespace blockfp8::cpu {
 namespace {
 
-struct Avx512 {
+struct Avx512 : EncodesByDivision {
   using Sums = __m512;
   using Words = uint32_t __attribute__((vector_size(64)));
   using MatrixUnit = NoMatrixUnit;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/avx512.h"
+#include "cpu/avx512_encode.h"
 
 namespace blockfp8::cpu {
 namespace {
@@ -32,6 +33,10 @@ struct Avx512Bf16 : Avx512 {
   static constexpr bool kDecodesInRegisters = true;
   static constexpr int kSteps = 1;
   static constexpr float kWeightDivisor = 1;
+
+  static int64_t encode_run(const BFloat16* reals, int64_t count, float scale, uint8_t* codes) {
+    return encode_by_table(&reals->bits, count, scale, codes);
+  }
 
   // Of 32 registers, up to 24 hold sums.
   static constexpr int kTileTokens = 6;

@@ -21,6 +21,7 @@
 #include <type_traits>
 
 #include "cpu/elements.h"
+#include "cpu/gate.h"
 #include "cpu/q3k_gemm.h"
 #include "cpu/quantize.h"
 #include "cpu/tiles.h"
@@ -127,7 +128,7 @@ class Gemm {
   static void decode_and_multiply(const Block& block, int span, const Operand* operands,
                                   float token_scale, Totals& totals) {
     static_assert(kSteps == 1);
-    constexpr int kPairsAhead = 8;
+    constexpr int kPairsAhead = 64;  // a page of each stream
     Totals sums = {};
     _Pragma("GCC unroll 2") for (int pair = span * kSpan / 2; pair < (span + 1) * kSpan / 2;
                                  ++pair) {
@@ -271,6 +272,7 @@ class Gemm {
                                     copy_activations<true>,
                                     multiply,
                                     Gemm<Isa, kMxGroup>::multiply,
+                                    gate,
                                     kTileKernels<Isa>,
                                     Q3kGemm<Isa>::kKernels};
 };

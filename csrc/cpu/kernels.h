@@ -104,6 +104,7 @@ struct Kernels {
                                TokenRange);
   void (*multiply)(const GemmProblem&, TokenRange, int64_t expert, int64_t panel);
   void (*multiply_mx)(const GemmProblem&, TokenRange, int64_t expert, int64_t panel);
+  void (*gate)(Activation, const void* products, Dtype, int64_t width, float* gated);
   TileKernels tiles;
   Q3kKernels q3k;
 };

@@ -155,14 +155,12 @@ std::unique_ptr<float[]> gated_products(const Kernels& kernels, const Experts& p
   auto gated = uninitialized<float>(slots * width);
   const auto* down = std::get_if<E4m3Weight>(&p.down.packed);
   const bool is_weight_only = down && down->is_weight_only;
-  constexpr int kCostOfExp = 16;  // against quantizing an element
-  for_token_ranges(slots, kCostOfExp * width / kGroup, [&](TokenRange range) {
+  for_token_ranges(slots, 2 * width / kGroup, [&](TokenRange range) {
     for (int64_t slot = range.begin; slot < range.end; ++slot) {
-      const Element *gate = &products[slot * 2 * width], *up = gate + width;
-      for (int64_t i = 0; i < width; ++i) {
-        const float value = activate(p.activation, float(gate[i])) * float(up[i]);
-        gated[slot * width + i] = is_weight_only ? float(Element(value)) : value;
-      }
+      float* row = &gated[slot * width];
+      kernels.gate(p.activation, &products[slot * 2 * width], dtype, width, row);
+      if (!is_weight_only) continue;
+      for (int64_t i = 0; i < width; ++i) row[i] = float(Element(row[i]));
     }
   });
   return gated;

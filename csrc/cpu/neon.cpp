@@ -6,7 +6,7 @@
 namespace blockfp8::cpu {
 namespace {
 
-struct Neon {
+struct Neon : EncodesByDivision {
   using Sums = float32x4_t;
   using Words = uint32x4_t;
   using Decoded = uint16x4_t;  // four float16

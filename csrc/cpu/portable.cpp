@@ -13,7 +13,7 @@ struct DecodeTable {
 const DecodeTable kTable;
 
 // The compiler's own vectors: SSE2, NEON or plain scalars, whichever every CPU of the target has.
-struct Portable {
+struct Portable : EncodesByDivision {
   using Sums = float __attribute__((vector_size(16)));
   using Decoded = uint16_t __attribute__((vector_size(8)));  // four bfloat16
   using Words = uint32_t __attribute__((vector_size(16)));

@@ -26,7 +26,7 @@ class Q3kGemm {
   static constexpr int kGroupColumns = q3k::kGroupRuns * q3k::kRun, kGroupWords = kGroupColumns / 4;
   // So many tokens' operands for one block stay in L1, beside their totals and the block itself.
   static constexpr int kL1Tokens = 33;
-  static constexpr int kBytesAhead = 2 * kPanelBlockBytes;
+  static constexpr int kBlocksAhead = 2, kBytesAhead = kBlocksAhead * kPanelBlockBytes;
   using Totals = Sums[kPanelVectors];
 
   template <class Element>
@@ -138,6 +138,7 @@ class Q3kGemm {
       const q3k::Operand* operands = p.operands + block * q3k::kGroups * p.tokens + first_token;
       for (int vector = 0; vector < kPanelVectors; ++vector) {
         const uint8_t* ahead = codes + kBytesAhead + vector * kPanelBlockBytes / kPanelVectors;
+        __builtin_prefetch(scales + kBlocksAhead * kPanel + vector * Isa::kLanes);
         multiply_block(codes + vector * sizeof(Words), Isa::widen(scales + vector * Isa::kLanes),
                        operands, p.tokens, tokens, &totals[0][0] + vector, ahead);
       }

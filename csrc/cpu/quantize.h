@@ -6,34 +6,37 @@
 namespace blockfp8::cpu {
 namespace {
 
-// Groups that lie whole in a contiguous row are read where they are.
-template <class Element, class Visit>
-void with_group(const QuantizeProblem& p, int64_t token, int64_t group, Visit visit) {
-  const int64_t first = group * kGroup - p.lead;
-  if (p.column_stride == 1 && first >= 0 && first + kGroup <= p.columns) {
-    return visit(static_cast<const Element*>(p.x) + token * p.row_stride + first);
-  }
-  alignas(kCacheLine) float values[kGroup];
-  read_columns<Element>(p, token, first, values);
-  visit(values);
-}
-
 // Each scale is worked out a group ahead, so that encoding need not wait for it.
 template <class Isa, class Element>
+void quantize_groups(const Element* reals, int64_t groups, bool pow2, uint8_t* codes, float* scales,
+                     int64_t pitch) {
+  const auto scale_of = [&](int64_t group) {
+    return scale_for(Runs<Isa>::amax(reals + group * kGroup, kGroup), pow2);
+  };
+  float next = scale_of(0);
+  for (int64_t group = 0; group < groups; ++group) {
+    const float scale = scales[group * pitch] = next;
+    if (group + 1 < groups) next = scale_of(group + 1);
+    Runs<Isa>::encode(reals + group * kGroup, kGroup, scale, codes + group * kGroup);
+  }
+}
+
+// Groups that lie whole in a contiguous row are read where they are.
+template <class Isa, class Element>
 void quantize_row(const QuantizeProblem& p, int64_t token) {
-  float* scales = p.scales + token;
   const int64_t pitch = scale_pitch(p.tokens);
-  for (int64_t group = -1; group < p.groups; ++group) {
-    if (group + 1 < p.groups) {
-      with_group<Element>(p, token, group + 1, [&](const auto* reals) {
-        scales[(group + 1) * pitch] = scale_for(Runs<Isa>::amax(reals, kGroup), p.pow2);
-      });
-    }
-    if (group >= 0) {
-      with_group<Element>(p, token, group, [&](const auto* reals) {
-        Runs<Isa>::encode(reals, kGroup, scales[group * pitch],
-                          p.codes + (token * p.groups + group) * kGroup);
-      });
+  for (int64_t group = 0, count; group < p.groups; group += count) {
+    const int64_t first = group * kGroup - p.lead;
+    uint8_t* codes = p.codes + (token * p.groups + group) * kGroup;
+    float* scales = p.scales + group * pitch + token;
+    count = p.column_stride == 1 && first >= 0 ? (p.columns - first) / kGroup : 0;
+    if (count > 0) {
+      const Element* reals = static_cast<const Element*>(p.x) + token * p.row_stride + first;
+      quantize_groups<Isa>(reals, count, p.pow2, codes, scales, pitch);
+    } else {
+      alignas(kCacheLine) float values[kGroup];
+      read_columns<Element>(p, token, first, values);
+      quantize_groups<Isa>(values, count = 1, p.pow2, codes, scales, pitch);
     }
   }
 }

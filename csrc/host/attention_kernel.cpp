@@ -15,6 +15,7 @@ namespace {
 // A span's keys, values and scores stay in the nearest caches while every row uses them.
 constexpr int kSpanTiles = 8;
 constexpr int kSpan = kSpanTiles * kTile;
+constexpr int kTilesAhead = 4;
 
 constexpr int64_t clamp(int64_t x, int64_t low, int64_t high) {
   return x < low ? low : x > high ? high : x;
@@ -67,7 +68,7 @@ class Attention {
     const int64_t end = task_.rows[rows - 1].position + 1;
     for (start_ = task_.rows[0].first_key / kTile * kTile; start_ < end; start_ += num_keys_) {
       num_keys_ = clamp(end - start_, 0, kSpan - start_ % kSpan);
-      find_tiles();
+      find_tiles(end);
       int r = 0;
       for (; r + 4 <= rows; r += 4) attend_span<4>(r);
       if (rows - r == 3) attend_span<3>(r);
@@ -79,10 +80,10 @@ class Attention {
   }
 
  private:
-  void find_tiles() {
+  void find_tiles(int64_t end) {
     num_tiles_ = (num_keys_ + kTile - 1) / kTile;
-    for (int t = 0; t < num_tiles_; ++t) {
-      const int64_t key = start_ + t * kTile;
+    for (int t = 0; t < num_tiles_ + kTilesAhead; ++t) {
+      const int64_t key = clamp(start_ + t * kTile, 0, (end - 1) / kTile * kTile);
       tiles_[t] = task_.page_ids[key / task_.page_tokens] * task_.page_stride +
                   key % task_.page_tokens * 2 * head_size_;
     }
@@ -114,10 +115,11 @@ class Attention {
     for (int64_t d = 0; d < head_size_; ++d) {
       block.add(queries + d, head_size_, pages + d * kTile,
                 [&](int n) { return tiles_[tile + n]; });
-      // The values come next, and are read in an order that hardware does not foresee.
+      // Hardware foresees neither the order of the values nor where the next keys lie.
       if (row == 0) {
         for (int n = 0; n < N; ++n) {
           __builtin_prefetch(pages + tiles_[tile + n] + (head_size_ + d) * kTile);
+          __builtin_prefetch(pages + tiles_[tile + n + kTilesAhead] + d * kTile);
         }
       }
     }
@@ -198,7 +200,7 @@ class Attention {
   int64_t start_;
   int num_keys_;
   int num_tiles_;
-  int64_t tiles_[kSpanTiles];  // offsets into task_.pages
+  int64_t tiles_[kSpanTiles + kTilesAhead];  // offsets into task_.pages
   alignas(64) float scores_[4][kSpan];
 };
 

@@ -8,7 +8,8 @@ namespace blockfp8::host {
 namespace {
 
 constexpr int kTileTokens = 5, kTileFeatures = kLanes == 16 ? 4 : 2;
-constexpr int kRowsAhead = 2 * kTileFeatures;
+constexpr int kRowsAhead = 4;
+constexpr int kCacheLine = 64;
 constexpr int kSpan = 1024;  // of the depth: a tile's tokens then stay in L1
 
 constexpr int64_t min(int64_t a, int64_t b) { return a < b ? a : b; }
@@ -41,8 +42,12 @@ void add_tile(const LinearBlock& block, int64_t token, int64_t feature, int64_t 
         for (int f = 0; f < kFeatures; ++f) sums[t][f] += inputs * weights[f];
       }
     }
+    // The rows of a later tile are fetched in the order in which they lie.
+    const char* ahead = reinterpret_cast<const char*>(weight + kRowsAhead * depth + k * kFeatures);
 #pragma GCC unroll 8
-    for (int f = 0; f < kFeatures; ++f) __builtin_prefetch(weight + (kRowsAhead + f) * depth + k);
+    for (size_t i = 0; i < kFeatures * kDepthMultiple * sizeof(T); i += kCacheLine) {
+      __builtin_prefetch(ahead + i);
+    }
   }
 #pragma GCC unroll 8
   for (int t = 0; t < kTokens; ++t) {

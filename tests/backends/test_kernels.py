@@ -39,6 +39,17 @@ def test_the_quantizer_rounds_every_bfloat16_as_the_oracle(backend, device, vari
 
 
 @each_variant
+def test_the_quantizer_on_every_pair_of_significands(backend, device, variant):
+    """Of a bfloat16 and of its group's largest, through the subnormal codes and below them."""
+    significands = 1 + torch.arange(128) / 128
+    values = (significands * 2.0 ** torch.arange(-21, 1)[:, None]).view(-1, 64)
+    largest = significands[:, None, None].expand(-1, *values.shape)
+    x = torch.cat([-values.minimum(largest), largest], dim=2).flatten(1).bfloat16()
+    got = backend.quantize(x.to(device), E4M3, 0, variant.name)
+    assert all(map(same_bits, got, oracle.quantizer_output(x, 0, False)))
+
+
+@each_variant
 @few
 @given(
     tokens=st.integers(0, 20),

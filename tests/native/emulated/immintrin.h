@@ -30,6 +30,8 @@ inline __m512i _mm512_set1_epi8(char value) {
 inline __m512i _mm512_set1_epi32(int value) {
   return each_byte([&](int i) { return value >> i % 4 * 8; });
 }
+inline __m512i _mm512_max_epu8(__m512i a, __m512i b) { return a > b ? a : b; }
+inline __m512i _mm512_min_epu8(__m512i a, __m512i b) { return a < b ? a : b; }
 inline __m512i _mm512_permutexvar_epi8(__m512i index, __m512i a) {
   return each_byte([&](int i) { return a[index[i] & 63]; });
 }

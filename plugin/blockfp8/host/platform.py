@@ -123,6 +123,9 @@ class HostPlatform(CpuPlatform):
         # Else vLLM kills the engine the moment that it has asked it to stop.
         os.environ.setdefault("VLLM_WORKER_SHUTDOWN_TIMEOUT_SECONDS", str(SHUTDOWN_SECONDS))
 
+        # Weights stream faster from huge pages, for which torch then asks the kernel.
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+
         executor = parallel.distributed_executor_backend
         _AnyCpuPlatform.check_and_update_config(vllm_config)
         # Automatic thread binding idles a core per rank and wants a NUMA node for each. Without

@@ -21,12 +21,11 @@ from vllm.v1.core.kv_cache_planning import get_global_kv_cache_groups
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 # isort: split
-from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
-
 import blockfp8.host.experts  # noqa: F401 (registers itself with vLLM)
 from blockfp8._compatibility import vllm_mismatch
 from blockfp8._native import load_library
 from blockfp8.host import invariance, linear
+from blockfp8.host.runner import HostModelRunner
 
 # vLLM prints only the loggers under its own name.
 logger = init_logger(f"vllm.{__name__}")
@@ -67,7 +66,7 @@ class HostWorker(CPUWorker):
             self._invariant_kernels = invariance.replace_kernels()
         self._join_ranks()
         set_random_seed(self.model_config.seed)
-        self.model_runner = StandaloneCPUModelRunner(self.vllm_config, self.device)
+        self.model_runner = HostModelRunner(self.vllm_config, self.device)
 
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
         # vLLM drops to one thread after loading, which suits a worker that only feeds a GPU.
@@ -89,6 +88,8 @@ class HostWorker(CPUWorker):
 
     def shutdown(self) -> None:
         self._invariant_kernels = None  # for an engine in the caller's own process
+        if runner := getattr(self, "model_runner", None):
+            runner.stop_replaying()  # vLLM looks the model's loader up by the model itself
         super().shutdown()
 
     def determine_available_memory(self) -> int:

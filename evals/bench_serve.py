@@ -2,17 +2,21 @@
 
 import json
 import sys
+from collections.abc import Callable
 from dataclasses import asdict
+from functools import partial
 from importlib.util import find_spec
+from statistics import quantiles
 
 import torch
 
 from evals import command
 from evals.server import QUANTIZED, ServerError
-from evals.speed import Speed, Workload, time_server
+from evals.speed import Speed, Workload, step_seconds, timed_server
 
 TRITON = ("--additional-config", json.dumps({"blockfp8": {"backend": "triton"}}))
 LLAMA_CPP, Q3K = "llama.cpp", "blockfp8 Q3_K"
+RECIPES = {"blockfp8": "Q8_0", Q3K: "Q3_K_S"}  # llama.cpp's nearest to each of ours
 
 
 def main() -> None:
@@ -33,38 +37,45 @@ def main() -> None:
         servers["blockfp8 on Triton"] = (options.model, *QUANTIZED, *TRITON)
     if options.q3k:
         servers[Q3K] = (options.q3k, *QUANTIZED)
-    speeds = {}
+    speeds, peers, leads = {}, {}, {}
     for name, (model, *flags) in servers.items():
         print(f"Timing {name}", file=sys.stderr)
-        speeds[name] = time_server(model, [*engine_args, *flags], workload)
-    recipes = ["Q8_0", "Q3_K_S"] if options.q3k else ["Q8_0"]
-    peers = {} if torch.cuda.device_count() else _llama_cpp(options.model, recipes, workload)
+        with timed_server(model, [*engine_args, *flags], workload) as (server, speeds[name]):
+            if name in RECIPES and not torch.cuda.device_count():
+                our_step = partial(step_seconds, server, model, workload)
+                if timed := _llama_cpp(options.model, RECIPES[name], workload, our_step):
+                    peer = f"{LLAMA_CPP} {RECIPES[name]}"
+                    peers[peer], leads[f"{name} against {peer}"] = timed
 
     _print_report(speeds | peers)
+    if leads:
+        rows = [[pair, *(f"{q:.2f}" for q in quantiles(turns))] for pair, turns in leads.items()]
+        command.print_table([["decode, in turns", "lower quartile", "median", "upper"], *rows])
     command.record(
         *("bench-serve", options.model, options.output, ["llama-cpp-python"] if peers else []),
         workload=asdict(workload),
         speeds={name: asdict(speed) for name, speed in (speeds | peers).items()},
+        decode_ratios_in_turns=leads,
     )
 
 
-def _llama_cpp(model: str, recipes: list[str], workload: Workload) -> dict[str, Speed]:
+def _llama_cpp(
+    model: str, recipe: str, workload: Workload, our_step: Callable[[], float]
+) -> tuple[Speed, list[float]] | None:
     from transformers import AutoConfig
 
-    speeds: dict[str, Speed] = {}
     if not find_spec("llama_cpp"):
         print(f"{LLAMA_CPP} is not installed; `make llama-cpp` builds it.")
-        return speeds
+        return None
     try:
         from evals.llama_peer import time_llama_cpp
 
         config = AutoConfig.from_pretrained(model, trust_remote_code=False)
-        for recipe in recipes:
-            print(f"Timing {LLAMA_CPP} {recipe}", file=sys.stderr)
-            speeds[f"{LLAMA_CPP} {recipe}"] = time_llama_cpp(config, recipe, workload)
+        print(f"Timing {LLAMA_CPP} {recipe}", file=sys.stderr)
+        return time_llama_cpp(config, recipe, workload, our_step)
     except (ImportError, OSError, RuntimeError, ValueError) as error:
         print(f"{LLAMA_CPP} did not run: {error}")
-    return speeds
+        return None
 
 
 def _print_report(speeds: dict[str, Speed]) -> None:

@@ -6,6 +6,7 @@ import random
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -14,9 +15,10 @@ import llama_cpp
 import psutil
 
 from evals.random_gguf import write_gguf
-from evals.speed import SINGLE_REQUESTS, Rates, Speed, Workload
+from evals.speed import Rates, Speed, Workload
 
 GGML_LOG_LEVEL_ERROR = 4
+TURNS = 21
 
 
 @llama_cpp.llama_log_callback
@@ -25,8 +27,14 @@ def _log_errors(level: int, text: bytes, _: object) -> None:
         sys.stderr.buffer.write(text)
 
 
-def time_llama_cpp(config: Any, recipe: str, workload: Workload) -> Speed:
-    """`config` is transformers', and `recipe` one of random_gguf.RECIPES."""
+def time_llama_cpp(
+    config: Any, recipe: str, workload: Workload, rival_step: Callable[[], float]
+) -> tuple[Speed, list[float]]:
+    """`config` is transformers', and `recipe` one of random_gguf.RECIPES.
+
+    It takes turns with a rival, so that a change in the machine's load falls on both. The list says
+    how many times as fast the rival decoded in each turn.
+    """
     llama_cpp.llama_log_set(_log_errors, None)
     with tempfile.TemporaryDirectory() as folder:
         write_gguf(config, recipe, path := Path(folder, "random.gguf"))
@@ -46,17 +54,18 @@ def time_llama_cpp(config: Any, recipe: str, workload: Workload) -> Speed:
             raise RuntimeError("llama.cpp did not load the model")
         startup_seconds = time.monotonic() - start
 
-        prefills, steps = [], []
-        for _ in range(1 + SINGLE_REQUESTS):  # the first warms up, and the medians drop it
+        prefills, steps, leads = [], [], []
+        for _ in range(1 + TURNS):  # the first warms up
             llama_cpp.llama_memory_clear(llama_cpp.llama_get_memory(context), True)
             prefills.append(_evaluate(context, workload.input_tokens))
-            steps += [_evaluate(context, 1) for _ in range(workload.output_tokens - 1)]
+            steps.append(median(_evaluate(context, 1) for _ in range(workload.output_tokens - 1)))
+            leads.append(steps[-1] / rival_step())
         memory = (psutil.Process().memory_full_info().pss - memory_before) / 2**30
         llama_cpp.llama_free(context)
         llama_cpp.llama_model_free(model)
     first_token = median(prefills[1:])
-    rates = Rates(1, workload.input_tokens / first_token, 1 / median(steps), first_token)
-    return Speed(startup_seconds, memory, None, [rates])
+    rates = Rates(1, workload.input_tokens / first_token, 1 / median(steps[1:]), first_token)
+    return Speed(startup_seconds, memory, None, [rates]), leads[1:]
 
 
 def _evaluate(context: Any, count: int) -> float:

@@ -1,15 +1,20 @@
 """Times one server with `vllm bench serve`."""
 
 import json
+import random
 import re
 import subprocess
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from http.client import HTTPConnection
+from itertools import pairwise
 from pathlib import Path
+from statistics import median
 
-from evals.server import VLLM, Server, ServerError, serve
+from evals.server import HOST, VLLM, Server, ServerError, serve
 
 CONCURRENCIES = (1, 16)
 SINGLE_REQUESTS = 3
@@ -39,15 +44,34 @@ class Speed:
     rates: list[Rates]
 
 
-def time_server(model: str, args: Sequence[str], workload: Workload) -> Speed:
+@contextmanager
+def timed_server(
+    model: str, args: Sequence[str], workload: Workload
+) -> Iterator[tuple[Server, Speed]]:
+    """It goes on running, for a peer to take turns with."""
     start = time.monotonic()
     with serve(model, "--max-model-len", 2048, "--no-enable-prefix-caching", *args) as server:
         startup_seconds = time.monotonic() - start
         rates = [_bench(server, model, workload, concurrency) for concurrency in CONCURRENCIES]
-        memory = server.memory_gib
         # A GPU's memory is always full, since the KV cache takes what the weights leave.
         weights = re.search(r"Model loading took ([\d.]+) GiB", server.log)
-    return Speed(startup_seconds, memory, float(weights[1]) if weights else None, rates)
+        gpu_weights = float(weights[1]) if weights else None
+        yield server, Speed(startup_seconds, server.memory_gib, gpu_weights, rates)
+
+
+def step_seconds(server: Server, model: str, workload: Workload) -> float:
+    """The median time between the tokens of one streamed request."""
+    body = {"model": model, "prompt": random.choices(range(1000), k=workload.input_tokens)}
+    options = {"max_tokens": workload.output_tokens, "temperature": 0, "ignore_eos": True}
+    # With ids, a token that ends in the middle of a character is sent as well.
+    request = json.dumps(body | options | {"stream": True, "return_token_ids": True})
+    with closing(HTTPConnection(HOST, server.port)) as connection:
+        connection.request("POST", "/v1/completions", request, {"Content-Type": "application/json"})
+        lines = connection.getresponse()
+        arrivals = [time.perf_counter() for line in lines if line.startswith(b"data: {")]
+    if len(arrivals) < 2:
+        raise ServerError(f"a request was not answered:\n{server.log}")
+    return median(end - start for start, end in pairwise(arrivals))
 
 
 def _bench(server: Server, model: str, workload: Workload, concurrency: int) -> Rates:

@@ -5,6 +5,7 @@
 
 #include "cpu/blocks.h"
 #include "cpu/layers.h"
+#include "cpu_tensor.h"
 #include "experts_op.h"
 #include "instruction_sets.h"
 #include "rows_op.h"
@@ -230,7 +231,7 @@ Tensor linear(Tensor x, Tensor codes, Tensor scales, std::string format, std::st
   const ScalarType dtype = x.scalar_type();
   const Rows input{x.const_data_ptr(), dtype_of(dtype), x.size(0), x.size(1),
                    x.stride(0),        x.stride(1),     lead,      formats.pow2};
-  Tensor out = empty_beside(x, {input.tokens, weight.features}, dtype);
+  Tensor out = empty_on_cpu(x, {input.tokens, weight.features});
   run_linear(formats.kernels(variant, x), input, weight, out.mutable_data_ptr());
   return out;
 }

@@ -27,13 +27,18 @@ Tensor linear(Tensor x, Tensor weight, std::optional<Tensor> bias) {
   if (bias) check_tensor("bias", *bias, dtype, {features});
   STD_TORCH_CHECK(weight.is_contiguous() && depth % kDepthMultiple == 0,
                   "weight must be contiguous, and its columns a multiple of ", kDepthMultiple);
-  const Tensor output = torch::stable::new_empty(x, {tokens, features});
-  const Tensor widened = torch::stable::new_empty(x, {tokens, depth}, ScalarType::Float);
+  const Tensor output = empty_on_cpu(x, {tokens, features});
+  struct alignas(64) Line {
+    float values[kDepthMultiple];
+  };
+  const std::unique_ptr<Line[]> widened(new Line[tokens * depth / kDepthMultiple]);
 
   dispatch_float("x", x, [&](auto zero) {
     using T = decltype(zero);
     const Vectors<const T> inputs(x), weights(weight);
-    const Vectors<float> operands(widened);
+    const auto operands = [&](int64_t token) {
+      return reinterpret_cast<float*>(widened.get()) + token * depth;
+    };
     const Vectors<T> outputs(output);
     const T* biases = bias ? static_cast<const T*>(bias->data_ptr()) : nullptr;
     parallel_for_each(tokens, depth, [&](int64_t token) {

@@ -38,7 +38,7 @@ int64_t count_rows(const Tensor& x, const Tensor& weight) {
 
 Tensor rms_norm(Tensor x, Tensor weight, double epsilon) {
   const int64_t rows = count_rows(x, weight), width = weight.numel();
-  const Tensor output = torch::stable::empty_like(x);
+  const Tensor output = empty_on_cpu(x, x.sizes());
   dispatch_float("x", x, [&](auto zero) {
     using T = decltype(zero);
     const T *inputs = elements<T>(x), *weights = elements<T>(weight);
@@ -55,7 +55,7 @@ Tensor rms_norm(Tensor x, Tensor weight, double epsilon) {
 std::tuple<Tensor, Tensor> add_rms_norm(Tensor x, Tensor residual, Tensor weight, double epsilon) {
   const int64_t rows = count_rows(x, weight), width = weight.numel();
   STD_TORCH_CHECK(count_rows(residual, weight) == rows, "x and residual must have one size");
-  const Tensor output = torch::stable::empty_like(x), sum = torch::stable::empty_like(x);
+  const Tensor output = empty_on_cpu(x, x.sizes()), sum = empty_on_cpu(x, x.sizes());
   dispatch_float("x", x, [&](auto zero) {
     using T = decltype(zero);
     const T *inputs = elements<T>(x), *residuals = elements<T>(residual);

@@ -18,7 +18,8 @@ void turn_pairs(T* x, T* y, const T* cos, const T* sin, int64_t pairs) {
 
 // `heads` is [tokens, heads * head_size]. A row of `cos_sin_cache` holds a position's cosines, then
 // its sines. NeoX pairs the two halves of the rotated part, and GPT-J pairs neighbours.
-void rotate(Tensor heads, Tensor positions, int64_t head_size, Tensor cos_sin_cache, bool is_neox) {
+void rotate_heads(const Tensor& heads, const Tensor& positions, int64_t head_size,
+                  const Tensor& cos_sin_cache, bool is_neox) {
   const ScalarType dtype = heads.scalar_type();
   check_tensor("positions", positions, ScalarType::Long, {kAnySize});
   const int64_t tokens = positions.size(0);
@@ -52,12 +53,18 @@ void rotate(Tensor heads, Tensor positions, int64_t head_size, Tensor cos_sin_ca
   });
 }
 
+void rotate(Tensor query, std::optional<Tensor> key, Tensor positions, int64_t head_size,
+            Tensor cos_sin_cache, bool is_neox) {
+  rotate_heads(query, positions, head_size, cos_sin_cache, is_neox);
+  if (key) rotate_heads(*key, positions, head_size, cos_sin_cache, is_neox);
+}
+
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(blockfp8_host, m) {
   m.def(
-      "rotate(Tensor(a!) heads, Tensor positions, int head_size, Tensor cos_sin_cache, "
-      "bool is_neox) -> ()");
+      "rotate(Tensor(a!) query, Tensor(b!)? key, Tensor positions, int head_size, "
+      "Tensor cos_sin_cache, bool is_neox) -> ()");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(blockfp8_host, CPU, m) { m.impl("rotate", TORCH_BOX(&rotate)); }

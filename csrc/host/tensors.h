@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <initializer_list>
 
+#include "cpu_tensor.h"
 #include "host/element.h"
 #include "instruction_sets.h"
 

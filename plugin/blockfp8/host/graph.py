@@ -28,6 +28,13 @@ _UNTRACEABLE = (
     aten._conj.default,
     aten._neg_view.default,
 )
+_FUNCTIONS = {
+    aten.add.Tensor: torch.add,
+    aten.mul.Tensor: torch.mul,
+    aten.silu.default: torch._C._nn.silu,
+    aten._softmax.default: torch._softmax,
+    aten.topk.default: torch.topk,
+}
 
 
 class Graph(NamedTuple):
@@ -73,7 +80,14 @@ class _Recorder(TorchDispatchMode):
         if not _is_replayable(op, args, result):
             self.obstacle = str(op)
         elif not (op.is_view or op.overloadpacket in (*_ALLOCATIONS, aten._unsafe_view)):
-            self.program.add(op._op, args, kwargs, result)
+            self.program.add(_quickest_form(op, kwargs), args, kwargs, result)
+
+
+def _quickest_form(op: Any, kwargs: Any) -> Any:
+    """torch's own functions take their arguments in half the time that the dispatcher's do."""
+    if op is aten._to_copy.default and kwargs.keys() == {"dtype"}:
+        return partial(Tensor.to, copy=True)
+    return _FUNCTIONS.get(op, op._op)
 
 
 def _is_composite(op: Any) -> bool:

@@ -14,12 +14,12 @@ def rotary_embedding(
     is_neox: bool,
 ) -> None:
     positions = positions.flatten()
-    for heads in (query, key):
-        if heads is not None:
-            rows = heads.reshape(len(positions), -1)
-            torch.ops.blockfp8_host.rotate(rows, positions, head_size, cos_sin_cache, is_neox)
-            if rows.data_ptr() != heads.data_ptr():  # MLA passes a slice of each head
-                heads.copy_(rows.view_as(heads))
+    rows = [heads if heads is None else heads.reshape(len(positions), -1) for heads in (query, key)]
+    torch.ops.blockfp8_host.rotate(*rows, positions, head_size, cos_sin_cache, is_neox)
+    for heads, rotated in zip((query, key), rows, strict=True):
+        # MLA passes a slice of each head, which has been copied.
+        if heads is not None and rotated is not None and rotated.data_ptr() != heads.data_ptr():
+            heads.copy_(rotated.view_as(heads))
 
 
 def gelu_new(output: Tensor, x: Tensor) -> None:

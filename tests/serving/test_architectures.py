@@ -4,11 +4,13 @@ A test that fails names one that stock `fp8` loads and we do not, or that we run
 """
 
 import re
+from contextlib import ExitStack
 
 import pytest
 import torch
 
 from tests.engine import engine, logprob_errors
+from tests.host.test_runner import logprobs
 from tests.serving.loading import loaded
 from tests.serving.models import FP8_CONFIG, dequantized_model
 from tests.serving.tiny import WEIGHT_ONLY, quantize, tiny_config, tiny_model
@@ -112,3 +114,18 @@ def test_what_runs_as_in_transformers_does_so_in_fp8(tmp_path, architecture):
         if not (cause := failure(assert_runs_as, model, plain)):
             raise ours
         pytest.skip(f"{architecture} does not run so here unquantized either: {cause!r:.200}")
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="it is of the host platform")
+def test_a_replayed_step_gives_the_same_bits(tmp_path, architecture, monkeypatch):
+    with ExitStack() as stack:
+        try:
+            tiny_model(kind_in_transformers(architecture)).save_pretrained(tmp_path)
+            settings = {"quantization": "blockfp8", "enable_prefix_caching": False}
+            llm = stack.enter_context(engine(tmp_path, **settings))
+            with monkeypatch.context() as patch:
+                patch.setattr("blockfp8.host.runner.MAX_GRAPH_REQUESTS", 0)
+                eager = logprobs(llm)
+        except Exception as error:
+            pytest.skip(f"{architecture} does not run here eagerly either: {error!r:.200}")
+        assert logprobs(llm) == eager

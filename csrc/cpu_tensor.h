@@ -1,4 +1,4 @@
-// Allocates a CPU op's result without the dispatcher, which costs as much as a token's norm does.
+// Allocates a CPU op's result without the dispatcher, whose cost shows in an op on one token.
 #pragma once
 
 #include <torch/csrc/stable/tensor.h>

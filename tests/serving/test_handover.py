@@ -13,7 +13,6 @@ from tests.serving.tiny import quantize, tiny_model
 pytestmark = pytest.mark.slow
 
 on_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="tests/gpusim runs it")
-MODELOPT_MXFP8 = {"quant_method": "modelopt", "quant_algo": "MXFP8"}
 TORCHAO = {"_type": "Float8DynamicActivationFloat8WeightConfig", "_version": 2, "_data": {}}
 
 
@@ -49,6 +48,18 @@ def test_a_state_that_vllms_method_saved_goes_back_to_it(tmp_path, log):
 
 
 @on_a_gpu
+def test_deepseek_v41_gets_its_own_method():
+    from transformers import PretrainedConfig
+
+    from blockfp8.serving.handover import choose_method
+
+    class Config(PretrainedConfig):
+        model_type = "deepseek_v41"
+
+    assert choose_method(FP8_CONFIG, Config()) == "deepseek_v4_fp8"
+
+
+@on_a_gpu
 def test_deepseek_v4_on_rocm(monkeypatch):
     from transformers import DeepseekV4Config
     from vllm.platforms import current_platform
@@ -71,7 +82,7 @@ def test_deepseek_v4_on_rocm(monkeypatch):
         ("qwen3", {"quant_method": "torchao", "quant_type": TORCHAO}, {}, "torchao", "its own FP8"),
         ("deepseek_v4", blocks_of(64), {}, "deepseek_v4_fp8", "cut a group"),
         ("deepseek_v4", FORMS["fbgemm"].config, {}, "fbgemm_fp8", "V4's code reads"),
-        ("deepseek_v4", MODELOPT_MXFP8, {}, "modelopt_mxfp8", "V4's code reads"),
+        ("deepseek_v4", FORMS["mxfp8, modelopt"].config, {}, "modelopt_mxfp8", "V4's code reads"),
     ],
 )
 def test_a_cpu_refuses_it_with_the_cause(tmp_path, kind, quantization, changes, method, cause):

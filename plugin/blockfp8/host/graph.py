@@ -20,11 +20,11 @@ aten = torch.ops.aten
 _PYTHON_NAMESPACES = "vllm", "_C"
 # Their memory is kept from the recording.
 _ALLOCATIONS = aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty
-# `numpy` and `tolist` call the first, and `torch.tensor` and `from_numpy` the second.
-_PYTHON_TRANSFERS = aten.resolve_conj, aten.lift_fresh
-# The first reads a tensor's values unseen. The others make views that are more than strides.
 _UNTRACEABLE = (
-    aten.tensor_split.tensor_indices_or_sections,
+    aten.resolve_conj.default,  # which `numpy` and `tolist` call
+    aten.lift_fresh.default,  # which `torch.tensor` and `from_numpy` call
+    aten.tensor_split.tensor_indices_or_sections,  # which reads a tensor's values unseen
+    # These make views that are more than strides.
     aten._conj.default,
     aten._neg_view.default,
 )
@@ -58,7 +58,7 @@ class _Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if op.overloadpacket in _PYTHON_TRANSFERS or op in _UNTRACEABLE:
+        if op in _UNTRACEABLE:
             self.obstacle = self.obstacle or str(op)
         if self.obstacle:
             return op(*args, **kwargs)
@@ -84,7 +84,7 @@ class _Recorder(TorchDispatchMode):
 
 
 def _quickest_form(op: Any, kwargs: Any) -> Any:
-    """torch's own functions take their arguments in half the time that the dispatcher's do."""
+    """torch's own functions take their arguments more quickly than the dispatcher's do."""
     if op is aten._to_copy.default and kwargs.keys() == {"dtype"}:
         return partial(Tensor.to, copy=True)
     return _FUNCTIONS.get(op, op._op)
